@@ -1,0 +1,1 @@
+"""Planners that turn a problem into jobs for the CPU kernels."""

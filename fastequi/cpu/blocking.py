@@ -1,0 +1,75 @@
+"""Choose the block of output that one task computes."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .. import threads
+from ..kernels.cpu.blocks import Extent
+from ..kernels.cpu.target import L2_BYTES
+
+_TASK_CYCLES = 300
+_PATIENCE = 3  # splits that bring nothing before the search ends
+
+
+class Cost(NamedTuple):
+    cycles: float
+    scratch_bytes: int
+
+
+class Blocking(NamedTuple):
+    block: Extent
+    tasks: int
+    threads: int
+    cycles: float  # until the last thread ends
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return a + -a % multiple
+
+
+def choose_blocks(
+    whole: Extent,
+    grain: Extent,
+    cost: Callable[[Extent], Cost],
+    available: int,
+    budget: int = L2_BYTES,
+) -> Blocking:
+    """Halve the block along whichever axis ends the job soonest, while that helps.
+
+    A block's sides are multiples of `grain`, or whole. `cost` prices one block on one thread, and
+    scratch beyond `budget` bytes slows it in proportion.
+    """
+    is_empty = whole.images == 0
+    whole = whole._replace(images=max(whole.images, 1))
+    workers = threads.worthwhile(cost(whole).cycles, available)
+
+    def judge(block: Extent) -> Blocking:
+        cycles, scratch_bytes = cost(block)
+        cycles = cycles * max(1, scratch_bytes / budget) + _TASK_CYCLES
+        tasks = math.prod(map(ceil_div, whole, block))
+        fullness = math.prod(whole) / math.prod(block) / tasks
+        rounds = max(1, ceil_div(tasks, workers) * (1 + fullness) / 2)
+        # Threads start and run unevenly, so the last one ends a part of a task late.
+        late = 0.15 if workers > 1 else 0
+        return Blocking(block, tasks, min(workers, tasks), cycles * (rounds + late))
+
+    best = current = judge(whole)
+    wasted = 0
+    while wasted < _PATIENCE and (halves := list(_halves(whole, current.block, grain))):
+        current = min(map(judge, halves), key=lambda blocking: blocking.cycles)
+        is_better = current.cycles < best.cycles or cost(best.block).scratch_bytes > 2 * budget
+        best, wasted = (current, 0) if is_better else (best, wasted + 1)
+    return best._replace(tasks=0, threads=1) if is_empty else best
+
+
+def _halves(whole: Extent, block: Extent, grain: Extent) -> Iterator[Extent]:
+    for axis, (total, side, unit) in enumerate(zip(whole, block, grain, strict=True)):
+        half = round_up(ceil_div(total, 2 * ceil_div(total, side)), unit)
+        # A block's output channels must be consecutive, so only a single group is divided.
+        if half < side and (axis > 0 or block.groups == 1):
+            yield Extent(*block[:axis], half, *block[axis + 1 :])

@@ -1,0 +1,342 @@
+"""The direct sum, in four arrangements of one task. They differ in what a vector's lanes hold."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from .. import threads, weights
+from ..kernels.cpu import launch, target, tiles
+from ..kernels.cpu.blocks import Extent, Grid
+from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.direct import Direct, Siting, direct
+from ..kernels.cpu.finish import finish
+from ..kernels.cpu.records import Tables
+from ..kernels.cpu.stage import stage
+from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
+from ..kernels.cpu.tiles import COLUMN_ROWS, SITE_BYTES, Operands
+from ..problem import Problem
+from ..schedule import Declined, Schedule
+from . import staging, taps
+from .blocking import Cost, ceil_div, choose_blocks, round_up
+from .packing import Panels, packer
+from .staging import Line
+
+
+class _Layout(NamedTuple):
+    """A block's scratch."""
+
+    lines: tuple[Line, Line]
+    staged_shape: Axes
+    staged: Axes
+    staged_bytes: int
+    sums_shape: Axes
+    sums: Axes | None  # None if the sums are made in the output itself
+    sums_bytes: int
+    sites: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.staged_bytes + self.sums_bytes + self.sites * SITE_BYTES
+
+
+class _DirectSum(ABC):
+    name: str
+    across_channels: bool  # whether a vector's lanes are output channels, not pixels
+    stages_interleaved: bool
+    width = 1  # output channels that one sweep computes
+    site_rows = 1
+    site_columns = 1
+    period = 0  # see `Siting`
+    joins_columns = False
+    depth = 1  # see `Sweep`
+    skipped: tuple[list[tuple[taps.Band, taps.Band]], float] = ([], 1.0)
+    may_skip = False
+
+    def __init__(self, problem: Problem, available: int) -> None:
+        self.problem, self.available = problem, available
+        self.size = problem.sum_type.itemsize
+        self.lanes = target.lanes(self.size)
+        self.arrange()
+        out = problem.out
+        along = 1 if self.across_channels else 3
+        self.sums_in_out = (
+            out.dtype == problem.sum_type == problem.types.precision == problem.types.rounded
+            and (out.strides[along] == self.size or out.shape[along] == 1)
+            and (not self.joins_columns or out.strides.columns == self.period * self.size)
+        )
+        self.partials = taps.partial_count(problem)
+        self.whole = Extent(problem.outputs, out.shape.images, problem.groups, *out.shape[2:])
+        self.blocking = choose_blocks(self.whole, self.grain(), self.cost, available)
+        self.cycles = self.blocking.cycles
+
+    @abstractmethod
+    def arrange(self) -> None:
+        """Decline the problem, or set the attributes above."""
+
+    @abstractmethod
+    def tile(self) -> int:
+        """The address of the tile's routine."""
+
+    @abstractmethod
+    def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
+        """The time that tiles take on one block."""
+
+    def grain(self) -> Extent:
+        outputs = math.lcm(self.width, 1 + self.problem.types.is_complex)
+        return Extent(outputs, 1, 1, self.site_rows, self.site_columns)
+
+    def lines(self, block: Extent) -> tuple[Line, Line]:
+        rows, columns = self.problem.rows, self.problem.columns
+        side_by_side = self.joins_columns or not self.across_channels
+        along = staging.phased_line if side_by_side else staging.any_line
+        down = staging.dense_line if self.depth > 1 else staging.any_line
+        return down(rows, block.rows), along(columns, block.columns)
+
+    def sites(self, block: Extent) -> int:
+        """How many sites cover one group of a block."""
+        return block.images * ceil_div(block.rows, self.site_rows) * self.sites_across(block)
+
+    def sites_across(self, block: Extent) -> int:
+        return ceil_div(block.columns, self.site_columns)
+
+    def strides(self, shape: Axes, interleaved: bool, row_multiple: int = 1) -> Axes:
+        if interleaved:
+            return staging.interleaved_strides(shape, self.size, self.joins_columns)
+        return staging.planar_strides(shape, self.size, row_multiple)
+
+    def layout(self, block: Extent) -> _Layout:
+        rows, columns = lines = self.lines(block)
+        shape = Axes(block.images, block.groups * self.problem.inputs, rows.cells, columns.cells)
+        staged = self.strides(shape, self.stages_interleaved, self.site_columns * self.size)
+        overhang = (self.site_rows - 1) * rows.advance * staged.rows + 2 * VECTOR_BYTES
+        sums_shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
+        sums = None if self.sums_in_out else self.strides(sums_shape, self.across_channels)
+        return _Layout(
+            lines,
+            shape,
+            staged,
+            round_up(block.images * staged.images + overhang, LINE_BYTES),
+            sums_shape,
+            sums,
+            round_up(block.images * sums.images, LINE_BYTES) if sums else 0,
+            self.sites(block),
+        )
+
+    def cost(self, block: Extent) -> Cost:
+        layout, x, out = self.layout(block), self.problem.x, self.problem.out
+        turns = x.is_interleaved != self.stages_interleaved
+        copying = staging.copy_cycles(layout.staged_shape, self.size, self.stages_interleaved, turns)
+        if layout.sums:
+            turns = out.is_interleaved != self.across_channels
+            copying += staging.copy_cycles(layout.sums_shape, self.size, self.across_channels, turns)
+        # What a block passes through the cache costs up to twice as much once it outgrows L1.
+        spill = math.log(max(1, layout.scratch_bytes / L1_BYTES), L2_BYTES / L1_BYTES)
+        weight_bytes = block.groups * block.outputs * self.problem.taps * self.size
+        cycles = copying * (1 + min(spill, 1)) + self.sweep_cycles(block, layout) + weight_bytes / 32
+        touched = layout.scratch_bytes
+        if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):
+            touched += math.prod(layout.sums_shape) * self.size
+        return Cost(cycles, touched)
+
+    def panels(self) -> Panels:
+        problem = self.problem
+        return Panels(
+            problem.groups,
+            problem.outputs,
+            problem.taps,
+            self.width,
+            problem.types.precision,
+            problem.sum_type,
+            *weights.strides(problem),
+            self.may_skip,
+        )
+
+    def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
+        return Operands(0, 0, sums.channels * (self.lanes if self.across_channels else 1))
+
+    def compile(self) -> None:
+        self.tile()
+        packer(self.panels(), self.available)
+
+    def schedule(self) -> Schedule:
+        problem, tables, panels = self.problem, Tables(), self.panels()
+        block, tasks, workers, _ = self.blocking
+        layout = self.layout(block)
+        rows, columns = layout.lines
+        staged, sums = layout.staged, layout.sums or problem.out.strides
+        between = staged._replace(
+            rows=staged.rows * rows.advance, columns=staged.columns * columns.advance
+        )
+        everything = taps.whole_band(problem.rows), taps.whole_band(problem.columns)
+        if self.depth > 1:
+            everything = everything[0]._replace(taps=range(1)), everything[1]
+        regions, stretches = taps.tap_tables(
+            tables, problem, [everything, *self.skipped[0]], layout.lines, staged, panels.row_bytes
+        )
+        slides, types, sum_type = (problem.rows, problem.columns), problem.types, problem.sum_type
+        details = Direct(
+            Grid(self.whole, block),
+            problem.inputs,
+            stage(),
+            staging.staging(tables, problem.x, slides, layout.lines, staged, types, sum_type),
+            finish(),
+            staging.finishing(tables, problem.out, layout.sums, types, problem.options, sum_type),
+            # Leftover bytes may read as subnormals, which are slow on some chips.
+            staging.copier(sum_type) if self.site_columns > 1 or self.period else 0,
+            tables.add([0]),
+            layout.staged_bytes,
+            layout.sums_bytes,
+            Siting(
+                self.site_rows,
+                self.lanes if self.period else self.site_columns,
+                self.period,
+                self.joins_columns,
+                self.size,
+                between,
+                sums,
+            ),
+            tables.add(regions),
+            len(regions),
+            tables.add(stretches),
+            len(stretches),
+            self.tile(),
+            self.width,
+            panels.panel_bytes,
+            problem.taps * panels.row_bytes,
+            Operands(
+                problem.inputs * staged.channels,
+                self.size if self.period else panels.group_bytes,
+                problem.outputs * sums.channels,
+            ),
+            self.line_step(between, sums, panels),
+            self.depth,
+        )
+        scratch_bytes = layout.scratch_bytes + 8 * (len(regions) + 1)
+        job = launch.make_job(direct(), tables.add(details), tasks, scratch_bytes)
+        address = tables.add(job)
+        return Schedule(
+            problem,
+            f"cpu ({target.NAME})",
+            f"{self.name}, in {sum_type}",
+            workers,
+            tasks,
+            workers * job.pitch,
+            panels,
+            packer(panels, self.available),
+            threads.launcher(job, address, workers),
+            address,
+            tables,
+        )
+
+
+class _OuterTiles(_DirectSum):
+    tile_width: int
+
+    def tile(self) -> int:
+        return tiles.outer_tile(self.size, self.across_channels, self.tile_width)
+
+    def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
+        heights = tiles.tile_heights(tiles.sites_per_tile(self.across_channels, self.tile_width))
+        whole, rest = divmod(layout.sites, heights[0])
+        last = min(height for height in heights if height >= rest)
+        sweep = whole * self.tile_cycles(heights[0]) + (rest > 0) * self.tile_cycles(last)
+        return block.groups * ceil_div(block.outputs, self.width) * (sweep + 50 * self.partials)
+
+    def tile_cycles(self, height: int) -> float:
+        sums = height * self.tile_width
+        loads = height * (1 if self.across_channels else 2) + self.tile_width + 1  # unaligned: two
+        step = max(sums / 2, loads / 2, 4)
+        return step * self.problem.taps * self.skipped[1] + (1.5 * sums + 20) * self.partials
+
+
+class ChannelVectors(_OuterTiles):
+    name = "direct sum across output channels"
+    across_channels = True
+
+    def arrange(self) -> None:
+        problem = self.problem
+        if problem.outputs == 1 or 2 * problem.outputs < self.lanes:
+            raise Declined("too few output channels in a group to fill a vector")
+        vectors = ceil_div(problem.outputs, self.lanes)
+        widths = range(min(vectors, 2), min(vectors, target.REGISTERS // 8) + 1)
+        self.tile_width = min(widths, key=lambda width: (round_up(vectors, width), -width))
+        self.width = self.tile_width * self.lanes
+        self.stages_interleaved = problem.x.is_interleaved
+        self.may_skip, self.skipped = taps.may_skip_padding(problem), taps.skipping(problem)
+
+
+class PixelVectors(_OuterTiles):
+    name = "direct sum across pixels"
+    across_channels = stages_interleaved = False
+
+    def arrange(self) -> None:
+        outputs = self.problem.outputs
+        if outputs == 1:
+            raise Declined("one output channel reuses no input")
+        if outputs >= 4 * self.lanes and self.problem.taps >= 128:
+            raise Declined("channels fill vectors better")
+        panels = ceil_div(outputs, target.REGISTERS // 4)
+        self.width = self.tile_width = ceil_div(outputs, panels)
+        self.site_columns = self.lanes
+
+
+class _ColumnTiles(_DirectSum):
+    site_rows = COLUMN_ROWS
+
+    def arrange(self) -> None:
+        rows = self.problem.rows
+        self.depth = rows.taps if rows.stride == rows.dilation == 1 else 1
+
+    def tile(self) -> int:
+        stretches, rest = divmod(self.depth, COLUMN_ROWS)
+        return tiles.column_tile(self.size, self.across_channels, stretches > 0, rest)
+
+    def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
+        return Operands(staged.rows, self.problem.columns.taps * panels.row_bytes, sums.rows)
+
+    def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
+        column = max(COLUMN_ROWS * self.depth / 2, COLUMN_ROWS + 1.5 * self.depth)
+        site = column * self.problem.taps / self.depth + 3 * COLUMN_ROWS * self.partials
+        return layout.sites * site * (1 if self.period else block.groups)
+
+
+class PlaneColumns(_ColumnTiles):
+    name = "direct sum across pixels, reusing rows"
+    across_channels = stages_interleaved = False
+
+    def arrange(self) -> None:
+        problem = self.problem
+        if problem.outputs > 1:
+            raise Declined("several output channels can share each input")
+        if problem.inputs == 1 and problem.x.is_interleaved and problem.out.is_interleaved:
+            raise Declined("channels are last")
+        super().arrange()
+        self.site_columns = self.lanes
+
+
+class InterleavedColumns(_ColumnTiles):
+    name = "direct sum across depthwise channels, reusing rows"
+    across_channels = stages_interleaved = True
+
+    def arrange(self) -> None:
+        problem = self.problem
+        if problem.inputs > 1 or problem.outputs > 1:
+            raise Declined("not depthwise")
+        if not (problem.x.is_interleaved or problem.out.is_interleaved):
+            raise Declined("channels are not last")
+        super().arrange()
+        self.period = problem.groups
+        self.joins_columns = self.period % self.lanes > 0 and self.period < 4 * self.lanes
+
+    def grain(self) -> Extent:
+        return super().grain()._replace(groups=self.period if self.joins_columns else self.lanes)
+
+    def sites_across(self, block: Extent) -> int:
+        if self.joins_columns:
+            return ceil_div(block.columns * self.period, self.lanes)
+        return block.columns * ceil_div(block.groups, self.lanes)
+
+    def panels(self) -> Panels:
+        """One panel of all channels, repeated far enough that a vector may start at any."""
+        width = staging.spread_out(round_up(self.period + self.lanes, self.lanes) * self.size)
+        return super().panels()._replace(groups=1, outputs=self.period, width=width // self.size)

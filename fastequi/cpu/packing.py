@@ -1,0 +1,73 @@
+"""The job that packs weights into panels."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import threads
+from ..arrays import Array
+from ..dtypes import DType
+from ..kernels.cpu import launch, pack
+from ..kernels.cpu.records import Tables
+from .blocking import ceil_div
+from .staging import copier
+
+_TASK_BYTES = 32 << 10
+
+
+class Panels(NamedTuple):
+    """A layout of packed weights, and of the arrays that they come from."""
+
+    groups: int
+    outputs: int
+    taps: int
+    width: int
+    source: DType
+    packed: DType
+    weight_stride: int
+    bias_stride: int
+    flags_nonfinite: bool
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.packed.itemsize
+
+    @property
+    def panel_bytes(self) -> int:
+        return (self.taps + 1) * self.row_bytes
+
+    @property
+    def group_bytes(self) -> int:
+        return ceil_div(self.outputs, self.width) * self.panel_bytes
+
+
+@functools.lru_cache(256)
+def packer(panels: Panels, available: int) -> Callable[[Array, Array], Array]:
+    """`pack(weight, bias)`, which returns the packed weights."""
+    size, tables = panels.packed.itemsize, Tables()
+    group_block = ceil_div(_TASK_BYTES, panels.panel_bytes)
+    details = pack.Packing(
+        *panels[:4],
+        size,
+        panels.source.itemsize,
+        panels.weight_stride,
+        panels.bias_stride,
+        group_block,
+        copier(panels.source, panels.packed),
+        pack.flag_nonfinite(size) if panels.flags_nonfinite else 0,
+    )
+    tasks = ceil_div(panels.groups, group_block) * ceil_div(panels.outputs, panels.width)
+    job = launch.make_job(pack.pack(), tables.add(details), tasks, 0)
+    total = pack.HEADER_BYTES + panels.groups * panels.group_bytes
+    run = threads.launcher(job, tables.add(job), threads.worthwhile(total / 12, min(available, tasks)))
+    words, int64 = ceil_div(total, 8), np.dtype(np.int64)
+
+    def prepare(weight: Array, bias: Array, _keep_alive: Tables = tables) -> Array:
+        packed = np.empty(words, int64)
+        packed[0] = 0
+        run(weight, bias, packed)
+        return packed
+
+    return prepare

@@ -1,0 +1,174 @@
+"""Lay out a block's padded input in scratch, and plan the way of its sums to the output."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import DType, Types, format_of
+from ..geometry import Slide
+from ..kernels import padding
+from ..kernels.cpu import copy, target
+from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.finish import Finishing
+from ..kernels.cpu.records import Tables
+from ..kernels.cpu.stage import Axis, Run, Staging
+from ..kernels.cpu.target import LINE_BYTES
+from ..options import Options
+from ..problem import View
+from .blocking import ceil_div, round_up
+
+
+class Line(NamedTuple):
+    """One axis of a block in scratch."""
+
+    cells: int
+    step: int
+    advance: int
+    runs: tuple[Run, ...]
+    tap_cells: tuple[int, ...]  # what each tap of the block's first output reads
+
+
+def dense_line(slide: Slide, outputs: int) -> Line:
+    """Every padded position from the first that is read to the last."""
+    taps = tuple(range(0, slide.span, slide.dilation))
+    run = Run(-slide.before, 0, slide.span - 1)
+    return Line((outputs - 1) * slide.stride + slide.span, 1, slide.stride, (run,), taps)
+
+
+@functools.lru_cache(256)
+def phased_line(slide: Slide, outputs: int) -> Line:
+    """Only the positions that are read, with neighbouring outputs' side by side.
+
+    Taps share a run if they are in the same phase of the stride and their reads overlap.
+    """
+    runs: list[Run] = []
+    tap_cells, cells = {}, 0
+    for reach in sorted(range(0, slide.span, slide.dilation), key=lambda r: r % slide.stride):
+        position = reach - slide.before
+        extra, phase = divmod(position - runs[-1].position, slide.stride) if runs else (0, 1)
+        if phase or extra > runs[-1].extra + outputs:
+            runs.append(Run(position, cells, extra := 0))
+        runs[-1] = runs[-1]._replace(extra=extra)
+        tap_cells[reach] = runs[-1].cell + extra
+        cells = tap_cells[reach] + outputs
+    return Line(cells, slide.stride, 1, tuple(runs), tuple(tap_cells[r] for r in sorted(tap_cells)))
+
+
+def any_line(slide: Slide, outputs: int) -> Line:
+    """The dense line, which is quicker to fill, unless much of it would go unread."""
+    dense, phased = dense_line(slide, outputs), phased_line(slide, outputs)
+    return dense if dense.cells <= 2 * phased.cells else phased
+
+
+def spread_out(size: int) -> int:
+    """A pitch of at least `size` bytes whose multiples fall in different cache sets."""
+    return size if size < 4 * LINE_BYTES else (ceil_div(size, LINE_BYTES) | 1) * LINE_BYTES
+
+
+def planar_strides(shape: Axes, size: int, row_multiple: int = 1) -> Axes:
+    row = round_up(shape.columns * size, row_multiple)
+    row += LINE_BYTES * (row % (8 * LINE_BYTES) == 0)
+    plane = spread_out(shape.rows * row)
+    return Axes(shape.channels * plane, plane, row, size)
+
+
+def interleaved_strides(shape: Axes, size: int, tight: bool = False) -> Axes:
+    pixel = shape.channels * size if tight else spread_out(shape.channels * size)
+    row = spread_out(shape.columns * pixel)
+    return Axes(shape.rows * row, size, row, pixel)
+
+
+def copy_cycles(shape: Axes, size: int, interleaved: bool, turns: bool) -> float:
+    """The time to copy a block into scratch or out of it; `turns` if the layout changes."""
+    images, channels, rows, columns = shape
+    across, length = (columns, channels) if interleaved else (channels, columns)
+    if interleaved and channels * size < target.VECTOR_BYTES and not turns:
+        across, length = 1, columns * channels
+    vectors = ceil_div(length * size, target.VECTOR_BYTES)
+    return images * rows * across * (5 * vectors if turns else 2 * vectors + 3)
+
+
+def copier(*dtypes: DType) -> int:
+    """The routine that copies from the first type to the last, rounding to those between."""
+    forms = [format_of(dtype) for dtype in dtypes]
+    forms = [form for form, after in zip(forms, [*forms[1:], ""], strict=True) if form != after]
+    widest = max(4, *(int(form[2:]) for form in forms))
+    return copy.copy(target.lanes(widest), *forms)
+
+
+def constants(tables: Tables, values: list[float], precision: DType, stored: DType) -> int:
+    """The address of some values, 8 bytes apart."""
+    with np.errstate(over="ignore"):
+        spaced = np.repeat(np.array(values, precision).astype(stored), 8 // stored.itemsize)
+    return tables.add(spaced.view(np.int64))
+
+
+def staging(
+    tables: Tables,
+    x: View,
+    slides: tuple[Slide, Slide],
+    lines: tuple[Line, Line],
+    strides: Axes,
+    types: Types,
+    staged: DType,
+) -> int:
+    """The address of the `Staging` that fills these lines from `x`."""
+    fills = [complex(slide.fill) for slide in slides]
+    addresses = [constants(tables, [f.real, f.imag], types.precision, staged) for f in fills]
+    if fills[0] == fills[1] or slides[0].mode != slides[1].mode:
+        # With one fill, a filled row is filled from end to end.
+        addresses = [addresses[slides[0].mode != "constant"]] * 2
+    rows, columns = (
+        Axis(
+            slide.size,
+            getattr(padding, slide.mode.upper()),
+            fill,
+            slide.stride,
+            line.step,
+            line.advance,
+            tables.add(line.runs),
+            len(line.runs),
+        )
+        for slide, line, fill in zip(slides, lines, addresses, strict=True)
+    )
+    return tables.add(
+        Staging(
+            rows,
+            columns,
+            x.strides,
+            strides,
+            1 + types.reads_complex,
+            x.dtype.itemsize // 2 * (x.dtype.kind == "c"),
+            copier(x.dtype, types.precision, staged),
+            copier(staged),
+            tables.add([0]),
+        )
+    )
+
+
+def finishers(out: View, types: Types, options: Options, sum_type: DType) -> tuple[int, int]:
+    """The activation's routine, or 0, and the copy from the sums to the output."""
+    sizes = sum_type.itemsize, types.precision.itemsize
+    return (
+        copy.activate(options.activation, *sizes) if options.activation else 0,
+        copier(sum_type, types.precision, types.rounded, out.dtype),
+    )
+
+
+def finishing(
+    tables: Tables, out: View, sums: Axes | None, types: Types, options: Options, sum_type: DType
+) -> int:
+    """The address of a `Finishing`. `sums` are their strides in scratch, or None if in `out`."""
+    activate, convert = finishers(out, types, options, sum_type)
+    return tables.add(
+        Finishing(
+            out.strides,
+            sums or out.strides,
+            1 + types.is_complex,
+            out.dtype.itemsize // 2,
+            activate,
+            constants(tables, [options.slope], types.precision, types.precision),
+            convert if sums else 0,
+        )
+    )

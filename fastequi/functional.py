@@ -1,0 +1,122 @@
+"""`conv2d`: the call that takes its weights every time."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import threads
+from .arrays import as_array, check_writable, detached
+from .dispatch import dispatch
+from .options import ActivationLike, ModeLike, PaddingLike, PairLike, parse_options
+from .problem import Spec, check_allocation, describe
+from .schedule import Schedule
+from .weights import real_weights
+
+CACHED_PLANS = 256
+
+
+def conv2d(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: PairLike = 1,
+    padding: PaddingLike = None,
+    dilation: PairLike = 1,
+    groups: int = 1,
+    *,
+    padding_mode: ModeLike = "zeros",
+    fill: complex = 0,
+    activation: ActivationLike = None,
+    layout: str | None = None,
+    flip: bool = False,
+    dtype: DTypeLike | None = None,
+    exact: bool = True,
+    device: str | None = None,
+    stream: Any = None,
+    out: Any = None,
+) -> Any:
+    """Correlate `x` with `weight`, as `torch.nn.functional.conv2d` does.
+
+    `y[n,o,i,j] = activation(bias[o] + sum(weight[o,c,u,v] * xpad[n, c, s*i + d*u, s*j + d*v]))`
+
+    Args:
+        x: (N, C, H, W), (C, H, W) or (H, W); with `layout="NHWC"` the channels come last.
+        weight: (O, C/groups, kH, kW), or (kH, kW) to filter each channel separately.
+        bias: a scalar, or one value for each output channel.
+        stride, dilation: an integer or a pair.
+        padding: an integer, (h, w), ((top, bottom), (left, right)), "valid", "same" or "full".
+            None is 0 with "zeros" and "same" with any other mode.
+        padding_mode: "zeros", "constant" (uses `fill`), "circular", "reflect", "symmetric",
+            "replicate", or a pair for (rows, columns).
+        activation: "relu", "leaky_relu", ("leaky_relu", slope), "sigmoid", "tanh", "silu", "gelu".
+        flip: turn the kernel by 180 degrees, for a true convolution.
+        dtype: the result's type. Integer types round and saturate.
+        exact: False permits faster algorithms whose rounding depends on position.
+        device: None (where `x` lives), "cpu", "cuda", "cuda:N" or "auto".
+        stream: the CUDA stream to run on.
+        out: an array of the result's shape and type, which is filled and returned.
+    """
+    if type(x) is not np.ndarray:
+        x = as_array("x", x)
+    if type(weight) is not np.ndarray:
+        weight = as_array("weight", weight)
+    if bias is not None and type(bias) is not np.ndarray:
+        bias = as_array("bias", bias)
+    if stream is not None:
+        raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
+    if out is not None:
+        check_writable(out)
+        if np.may_share_memory(x, out):
+            x = detached(x)
+
+    arrays = (
+        x.shape, x.dtype, x.strides, weight.shape, weight.dtype,
+        None if bias is None else (bias.shape, bias.dtype),
+        None if out is None else (out.shape, out.dtype, out.strides),
+    )  # fmt: skip
+    # Spelled out twice, since unpacking a tuple of them costs a tenth of a small call.
+    try:
+        if not (_is_plain(stride) and _is_plain(padding) and _is_plain(dilation)):
+            raise TypeError
+        schedule = _schedule(
+            arrays, threads.count, stride, padding, dilation, groups, padding_mode, fill,
+            activation, layout, flip, dtype, exact, device,
+        )  # fmt: skip
+    except TypeError:
+        schedule = None
+    if schedule is None:
+        options = parse_options(
+            stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip,
+            dtype, exact, device,
+        )  # fmt: skip
+        schedule = _schedule_for(arrays, threads.count, options)
+
+    problem = schedule.problem
+    prepared = schedule.prepare(*real_weights(problem, weight, bias))
+    if out is None:
+        out = np.empty(problem.out_shape, problem.out.dtype)
+    schedule.run(x, prepared, out)
+    return out
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether equal values are equally valid: (2.0, 2) equals (2, 2) but is not a stride."""
+    if type(value) is not tuple:
+        return True
+    return len(value) == 2 and all(type(v) is int or (type(v) is tuple and _is_plain(v)) for v in value)
+
+
+@lru_cache(CACHED_PLANS, typed=True)
+def _schedule(arrays: Any, thread_count: int, *options: Any) -> Schedule:
+    return _schedule_for(arrays, thread_count, parse_options(*options))
+
+
+@lru_cache(CACHED_PLANS)
+def _schedule_for(arrays: Any, thread_count: int, options: Any) -> Schedule:
+    bias, out = (given and Spec(*given) for given in arrays[5:])
+    problem = describe(Spec(*arrays[:3]), Spec(*arrays[3:5]), bias, options, out)
+    if out is None:
+        check_allocation(problem.out_shape, problem.out.dtype)
+    return dispatch(problem, thread_count)

@@ -1,0 +1,190 @@
+"""`Conv2d`, which prepares its weights once, and the `Plan` that it makes for each kind of input."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import threads
+from .arrays import Array, as_array, check_writable, detached, spec
+from .dispatch import dispatch
+from .options import ActivationLike, ModeLike, PaddingLike, PairLike, integer, parse_options
+from .problem import Spec, check_allocation, check_weights, describe
+from .schedule import Schedule
+from .weights import real_weights
+
+CACHED_PLANS = 64
+
+
+class Plan:
+    """Everything decided for one shape and type of input. Made by `Conv2d.plan`."""
+
+    def __init__(self, x: Spec, schedule: Schedule, prepared: Any) -> None:
+        self.x_shape, self.x_dtype = x.shape, x.dtype
+        self.out_shape, self.out_dtype = schedule.problem.out_shape, schedule.problem.out.dtype
+        self._schedule, self._prepared, self._run = schedule, prepared, schedule.run
+
+    def __call__(self, x: Array, out: Array) -> Array:
+        """Fill and return `out`. Both arrays are C-contiguous, and they do not overlap."""
+        if not (
+            type(x) is type(out) is np.ndarray
+            and x.shape == self.x_shape
+            and out.shape == self.out_shape
+            and x.dtype is self.x_dtype
+            and out.dtype is self.out_dtype
+            and x.flags.c_contiguous
+            and out.flags.carray
+        ):
+            _check_planned("x", x, self.x_shape, self.x_dtype)
+            _check_planned("out", out, self.out_shape, self.out_dtype)
+            check_writable(out)
+        if np.may_share_memory(x, out):
+            raise ValueError("out overlaps x; a plan needs separate arrays, or call the layer")
+        self._run(x, self._prepared, out)
+        return out
+
+    def __repr__(self) -> str:
+        schedule = self._schedule
+        lines = {
+            "problem": schedule.problem,
+            "device": schedule.device,
+            "algorithm": schedule.algorithm,
+            "why": schedule.reason,
+            "threads": f"{schedule.threads}, sharing {schedule.tasks} tasks",
+            "output": f"{self.out_shape} {self.out_dtype}",
+            "scratch": f"{schedule.scratch_bytes} bytes",
+        }
+        return "\n".join(f"{name + ':':11}{value}" for name, value in lines.items())
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a plan holds machine code; pickle its layer, and call layer.plan again")
+
+
+def _check_planned(name: str, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"{name} must be a NumPy array, got {type(array).__name__}")
+    as_array(name, array)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have the planned shape {shape}, got {array.shape}")
+    if array.dtype != dtype:
+        raise TypeError(f"{name} must have the planned type {dtype}, got {array.dtype}")
+    if not array.flags.c_contiguous:
+        raise ValueError(f"{name} must be C-contiguous for a plan; the layer takes any strides")
+
+
+def _frozen_copy(name: str, value: ArrayLike) -> Array:
+    copy = as_array(name, value).copy()
+    copy.flags.writeable = False
+    return copy
+
+
+class Conv2d:
+    """`conv2d` with its weights copied and prepared once. The arguments are `conv2d`'s.
+
+    A layer takes inputs of any size, can be pickled, and can be shared between threads.
+    """
+
+    def __init__(
+        self,
+        weight: ArrayLike,
+        bias: ArrayLike | None = None,
+        stride: PairLike = 1,
+        padding: PaddingLike = None,
+        dilation: PairLike = 1,
+        groups: int = 1,
+        *,
+        padding_mode: ModeLike = "zeros",
+        fill: complex = 0,
+        activation: ActivationLike = None,
+        layout: str | None = None,
+        flip: bool = False,
+        dtype: DTypeLike | None = None,
+        exact: bool = True,
+        device: str | None = None,
+    ) -> None:
+        self._options = parse_options(
+            stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip,
+            dtype, exact, device,
+        )  # fmt: skip
+        self._weight = _frozen_copy("weight", weight)
+        self._bias = None if bias is None else _frozen_copy("bias", bias)
+        self._specs = spec(self._weight), None if self._bias is None else spec(self._bias)
+        check_weights(*self._specs, self._options)
+        self._plans: dict[Hashable, Plan] = {}
+        self._prepared: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+    @property
+    def weight(self) -> Array:
+        """The layer's read-only copy."""
+        return self._weight
+
+    @property
+    def bias(self) -> Array | None:
+        """The layer's read-only copy."""
+        return self._bias
+
+    def __call__(self, x: ArrayLike, out: Any = None, stream: Any = None) -> Any:
+        if type(x) is not np.ndarray:
+            x = as_array("x", x)
+        if stream is not None:
+            raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
+        if out is None:
+            key: Any = x.shape, x.dtype, x.strides, threads.count
+            plan = self._plans.get(key) or self._plan(key, spec(x), None)
+            out = np.empty(plan.out_shape, plan.out_dtype)
+        else:
+            check_writable(out)
+            if np.may_share_memory(x, out):
+                x = detached(x)
+            key = x.shape, x.dtype, x.strides, threads.count, out.shape, out.dtype, out.strides
+            plan = self._plans.get(key) or self._plan(key, spec(x), spec(out))
+        plan._run(x, plan._prepared, out)
+        return out
+
+    def plan(self, shape: Sequence[int], dtype: DTypeLike) -> Plan:
+        """The plan for C-contiguous inputs of this shape and type."""
+        if not isinstance(shape, tuple | list):
+            raise TypeError(f"shape must be a tuple such as x.shape, got {type(shape).__name__}")
+        x = Spec(tuple(integer("shape", size, 0) for size in shape), np.dtype(dtype))
+        key = x, threads.count
+        return self._plans.get(key) or self._plan(key, x, None)
+
+    def _plan(self, key: Hashable, x: Spec, out: Spec | None) -> Plan:
+        problem = describe(x, *self._specs, self._options, out)
+        if out is None and x.strides is not None:
+            check_allocation(problem.out_shape, problem.out.dtype)
+        schedule = dispatch(problem, threads.count)
+        prepared = self._prepared.get(schedule.preparation)
+        if prepared is None:
+            prepared = schedule.prepare(*real_weights(problem, self._weight, self._bias))
+            self._prepared[schedule.preparation] = prepared
+        plan = Plan(x, schedule, prepared)
+        # Replaced whole and never changed, so threads need no lock.
+        self._plans = dict([*self._plans.items(), (key, plan)][-CACHED_PLANS:])
+        return plan
+
+    def _arguments(self) -> dict[str, Any]:
+        """The options as the constructor's keywords."""
+        arguments = self._options._asdict()
+        slope, arguments["padding_mode"] = arguments.pop("slope"), arguments.pop("modes")
+        if arguments["activation"] == "leaky_relu":
+            arguments["activation"] = "leaky_relu", slope
+        return arguments
+
+    # The stored format: the constructor's arguments by name, and nothing else.
+    def __getstate__(self) -> dict[str, Any]:
+        return {"weight": self._weight, "bias": self._bias, **self._arguments()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Conv2d.__init__(self, **state)
+
+    def __repr__(self) -> str:
+        defaults = Conv2d(np.ones((1, 1)))._arguments()
+        changed = [f"{k}={v!r}" for k, v in self._arguments().items() if str(v) != str(defaults[k])]
+        bias = [] if self._bias is None else [f"bias of shape {self._bias.shape}"]
+        return f"Conv2d({', '.join([f'weight of shape {self._weight.shape}', *bias, *changed])})"
+
+
+Conv2d.__module__ = "fastequi"  # pickles name the public path, so that this file may move

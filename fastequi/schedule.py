@@ -1,0 +1,43 @@
+"""What the dispatcher deals in: algorithms propose, and the cheapest proposal becomes a schedule."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .arrays import Array
+from .problem import Problem
+
+
+@dataclass(slots=True)
+class Schedule:
+    """Everything decided for one problem. It holds no weights."""
+
+    problem: Problem
+    device: str
+    algorithm: str
+    threads: int
+    tasks: int
+    scratch_bytes: int  # over all threads
+    preparation: Hashable  # equal for schedules that can share prepared weights
+    prepare: Callable[[Array, Array], Any]  # of `weights.real_weights`
+    run: Callable[[Any, Any, Any], None]  # of x, prepared weights and out
+    job: int = 0  # on the CPU, the address of the job that `run` launches
+    keep_alive: Any = None
+    reason: str = ""
+
+
+class Proposal(Protocol):
+    name: str
+    cycles: float  # estimated time
+
+    def compile(self) -> Any:
+        """Compile the kernels, which never depend on image or batch size."""
+
+    def schedule(self) -> Schedule: ...
+
+
+class Declined(Exception):
+    """Why an algorithm does not take a problem. The reason never depends on image or batch size."""
+
+
+Algorithm = Callable[[Problem, int], Proposal]

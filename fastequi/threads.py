@@ -1,0 +1,117 @@
+"""The thread count, and the choice of what runs a job's threads."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+
+from .kernels.cpu import launch
+from .kernels.cpu.target import LINE_BYTES
+from .options import integer
+
+count: int = numba.config.NUMBA_NUM_THREADS
+
+# The least work, in cycles, that repays waking one more thread.
+_NUMBA_GRAIN, _POOL_GRAIN = 10_000, 300_000
+_FORKED_WITHOUT_EXEC = 0x40  # in the flags of /proc/self/stat
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads for each call, in the whole process. Results do not depend on it."""
+    global count
+    count = integer("n", n, 1)
+
+
+def get_num_threads() -> int:
+    """The most threads that one call uses; at first Numba's `NUMBA_NUM_THREADS`."""
+    return count
+
+
+def _was_forked() -> bool:
+    """Whether this process is a fork, even one made before fastequi was imported."""
+    try:
+        flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+_forked = _was_forked()
+
+
+@functools.cache
+def layer() -> str:
+    """Numba's threading layer, or "pool" where launching on it could end the process.
+
+    workqueue aborts if two threads launch at once, and GNU OpenMP does not survive a fork.
+    """
+    if _forked:
+        return "pool"
+    numba.get_num_threads()  # starts the layer
+    name: str = numba.threading_layer()
+    return "pool" if name == "workqueue" else name
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "fastequi")
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+    layer.cache_clear()
+    _pool.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def worthwhile(cycles: float, available: int) -> int:
+    """How many threads to give work that takes one thread `cycles`."""
+    grain = _POOL_GRAIN if available > 1 and layer() == "pool" else _NUMBA_GRAIN
+    return max(1, min(available, int(cycles / grain)))
+
+
+def launcher(job: launch.Job, address: int, threads: int) -> Callable[[Any, Any, Any], None]:
+    """`run(x, weights, out)` for the job stored at `address`."""
+    serial = functools.partial(launch.serial(), address)
+    if count == 1:
+        return serial
+    # Compiled even for a small job, so that a larger image later compiles nothing.
+    entry = launch.one_share() if layer() == "pool" else launch.parallel()
+    if threads == 1:
+        return serial
+
+    def run(x: Any, weights: Any, out: Any) -> None:
+        used = min(threads, count)
+        if used == 1:
+            serial(x, weights, out)
+        elif layer() == "pool":
+            _run_on_pool(job, address, used, x, weights, out)
+        else:
+            entry(address, used, x, weights, out)
+
+    return run
+
+
+def _run_on_pool(job: launch.Job, address: int, threads: int, *arrays: Any) -> None:
+    workspace = np.empty(threads * job.pitch + LINE_BYTES, np.uint8)
+    workspace = workspace[-workspace.ctypes.data % LINE_BYTES :][: threads * job.pitch]
+    workspace.reshape(threads, -1)[:, :LINE_BYTES] = 0
+    share, helpers = launch.one_share(), []
+    try:
+        with contextlib.suppress(RuntimeError):  # no new threads while Python exits
+            for thread in range(1, threads):
+                helpers.append(_pool().submit(share, address, thread, threads, workspace, *arrays))
+        share(address, 0, threads, workspace, *arrays)
+    finally:
+        # Every task has been taken by now, so a helper that has not started has nothing to do.
+        wait([helper for helper in helpers if not helper.cancel()])

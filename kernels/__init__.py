@@ -1,0 +1,1 @@
+"""Loops over plain addresses and numbers. Nothing here imports from the package above."""

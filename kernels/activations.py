@@ -1,0 +1,93 @@
+"""The activations, traced for scalars and vectors. No libm, so every device rounds alike."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from .trace import F32, Value, fma, maximum, minimum, select
+
+# ln 2 in two parts; the first has so few bits that its multiples are exact.
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+
+# Chebyshev fits, highest power first, of (a + 4) * exp(a*a / 2) * P(Z > a) in (a - 4) / (a + 4).
+_TAIL_32 = (
+    -0.000125558386, 0.000188996519, 0.00156688169, -0.00352097282, -0.00752540242,
+    0.0604061855, -0.186523307, 0.387136683, -0.607896594, 0.755285139,
+)  # fmt: skip
+_TAIL_64 = (
+    -9.653425420228504e-10, 7.26954547902669e-11, 1.392402399350171e-08, 1.457859334703646e-08,
+    -7.63808205349045e-08, -1.5426320536771075e-07, 2.6368248576407624e-07,
+    1.0198048518135172e-06, -6.25132104047868e-07, -5.918892731763236e-06, 7.150055959216099e-07,
+    3.5144181157760973e-05, -1.9078665316613576e-06, -0.0002310948183193762,
+    0.00013334425401904912, 0.0016308184418903596, -0.0034796923622425332, -0.007540188965593059,
+    0.06039657489069947, -0.18652185795969417, 0.38713740074221886, -0.6078966419718917,
+    0.7552851304157515,
+)  # fmt: skip
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _underflow(x: Value) -> float:
+    """An exponent whose exponential rounds to zero."""
+    return -110.0 if x.element == F32 else -760.0
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
+    """(p, a, b) with exp(x) = (1 + p) * a * b for x <= 0. Two powers of two reach subnormals."""
+    mantissa, bias, degree = (23, 127, 7) if x.element == F32 else (52, 1023, 13)
+    x = maximum(x, _underflow(x))
+    rounder = x.like(1.5 * 2.0**mantissa)
+    shifted = fma(x, math.log2(math.e), rounder)
+    whole = shifted - rounder
+    rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
+    series = _polynomial(rest, [1 / math.factorial(k) for k in range(degree, 1, -1)])
+    exponent = shifted.bits() - rounder.bits()
+    halves = exponent >> 1, exponent - (exponent >> 1)
+    a, b = (((half + bias) << mantissa).as_float() for half in halves)
+    return fma(series * rest, rest, rest), a, b
+
+
+def _exp(x: Value) -> Value:
+    p, a, b = _exp_parts(x)
+    return fma(p, a, a) * b
+
+
+def relu(x: Value, slope: Value) -> Value:
+    return maximum(x, 0)
+
+
+def leaky_relu(x: Value, slope: Value) -> Value:
+    return select(x < 0, x * slope, x)
+
+
+def sigmoid(x: Value, slope: Value) -> Value:
+    small = _exp(-abs(x))
+    return select(x < 0, small, 1) / (small + 1)
+
+
+def tanh(x: Value, slope: Value) -> Value:
+    p, a, b = _exp_parts(abs(x) * -2)
+    expm1 = fma(p, a * b, fma(a, b, -1))
+    size = abs(expm1 / (expm1 + 2))
+    return select(x < 0, -size, size)
+
+
+def silu(x: Value, slope: Value) -> Value:
+    return maximum(x, _underflow(x)) * sigmoid(x, slope)
+
+
+def gelu(x: Value, slope: Value) -> Value:
+    limit, tail = (15.0, _TAIL_32) if x.element == F32 else (39.0, _TAIL_64)
+    a = minimum(abs(x), limit)
+    scale = a.like(1) / (a + 4)
+    factor, bell = _polynomial((a - 4) * scale, tail) * scale, _exp(a * a * -0.5)
+    return select(x < 0, -a * factor * bell, x * fma(-factor, bell, 1))
+
+
+ACTIVATIONS: dict[str, Callable[[Value, Value], Value]] = {
+    function.__name__: function for function in (relu, leaky_relu, sigmoid, tanh, silu, gelu)
+}

@@ -1,0 +1,1 @@
+"""The CPU kernels: Numba tasks that call traced vector routines."""

@@ -1,0 +1,109 @@
+"""Compile on first use, and keep the machine code in Numba's disk cache.
+
+Kernels are *routines*: C functions of one tuple of integers, compiled apart and called by address.
+A problem's variants (type, tile, activation) therefore add to the compile time, not multiply it.
+"""
+
+import functools
+import hashlib
+import types as python_types
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import caching, config, types
+from numba.extending import intrinsic
+
+from ..trace import Value, tracing
+from . import records, target
+
+OPTIONS = {"error_model": "numpy", "boundscheck": False}
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A jitted function for routines to call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+
+
+@functools.cache
+def _sources_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+def _renamed(function: Any, name: str, variant: Hashable, scope: dict[str, Any]) -> Any:
+    """A copy of `function` whose cache entry is its own.
+
+    Numba checks only the function's own file, and its index files take no lock. A name that holds
+    every source, the variant and the chip gives each entry one possible content.
+    """
+    identity = _sources_digest(), variant, config.CPU_NAME, sorted(target.FEATURES)
+    copy = python_types.FunctionType(function.__code__, function.__globals__ | scope)
+    copy.__qualname__ = f"{name}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+    return copy
+
+
+def cache_folder() -> str | None:
+    """Where machine code is kept, or None if no folder is writable."""
+    try:
+        return str(caching.FunctionCache(cache_folder).cache_path)
+    except RuntimeError:
+        return None
+
+
+@functools.cache
+def entry_point(function: Callable[..., Any], signature: Any, parallel: bool = False) -> Any:
+    """`function` compiled for calls from Python, without the GIL or a dispatch on types."""
+    copy = _renamed(function, function.__name__, parallel, {})
+    options = {"nogil": True, "parallel": parallel, "no_cfunc_wrapper": True, **OPTIONS}
+    compiled = numba.njit(signature, cache=cache_folder() is not None, **options)(copy)
+    _alive.append(compiled)
+    return compiled.overloads[signature.args].entry_point
+
+
+_alive: list[Any] = []
+
+
+def _address(function: Any, arguments: type) -> int:
+    signature = types.void(records.numba_type(arguments))
+    compiled = numba.cfunc(signature, cache=cache_folder() is not None, **OPTIONS)(function)
+    _alive.append(compiled)
+    return int(compiled.address)
+
+
+def routine(arguments: type) -> Callable[[Callable[..., None]], Callable[[], int]]:
+    """Decorate a Numba function of one `arguments` tuple. Calling the result gives its address."""
+    return lambda function: functools.cache(
+        lambda: _address(_renamed(function, function.__name__, (), {}), arguments)
+    )
+
+
+def _body(arguments: Any) -> None:
+    """Stands for the traced body, which `traced_routine` puts in the caller's scope."""
+
+
+def _call_body(arguments: Any) -> None:
+    _body(arguments)
+
+
+def traced_routine(arguments: type) -> Callable[[Callable[..., None]], Callable[..., int]]:
+    """Decorate a traced function of an `arguments` tuple and of constants.
+
+    Calling the result with the constants gives the address of that variant.
+    """
+
+    def decorate(function: Callable[..., None]) -> Callable[..., int]:
+        @functools.cache
+        def address(*variant: Hashable) -> int:
+            def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+                with tracing(builder):
+                    function(records.unpack(Value, builder, values[0], arguments), *variant)
+
+            body = intrinsic(lambda _, values: (types.void(values), generate))
+            copy = _renamed(_call_body, function.__name__, variant, {"_body": body})
+            return _address(copy, arguments)
+
+        return address
+
+    return decorate

@@ -1,0 +1,177 @@
+"""Move a block of up to four axes between any two layouts and formats."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ..activations import ACTIVATIONS
+from ..formats import convert, float_format, stored_type
+from ..trace import FLOATS, Value, branches, constant, loop, minimum, select, shuffle, when
+from . import target
+from .compiler import traced_routine
+from .memory import broadcast, load, store, transpose
+
+_VECTOR_STEPS = (1, 0, 2, 3, 4)  # contiguous, one value, and what strides and RGB(A) make
+
+
+class Axes(NamedTuple):
+    """One number for each axis: a shape, or strides in bytes."""
+
+    images: int
+    channels: int
+    rows: int
+    columns: int
+
+
+class Copy(NamedTuple):
+    shape: Axes
+    source: int
+    source_strides: Axes
+    target: int
+    target_strides: Axes
+
+
+class Activate(NamedTuple):
+    shape: Axes
+    address: int
+    strides: Axes
+    slope: int  # the address of one value
+
+
+class _Axis(NamedTuple):
+    count: Value
+    source: Value
+    target: Value
+
+
+def _swap_if(condition: Value, a: _Axis, b: _Axis) -> tuple[_Axis, _Axis]:
+    def choose(chosen: _Axis, otherwise: _Axis) -> _Axis:
+        return _Axis(*(select(condition, *pair) for pair in zip(chosen, otherwise, strict=True)))
+
+    return choose(b, a), choose(a, b)
+
+
+def _arranged(shape: Axes, source: Axes, target: Axes) -> list[_Axis]:
+    """The axes from the target's slowest to its fastest, contiguous ones merged into the last."""
+    axes = [_Axis(*fields) for fields in zip(shape, source, target, strict=True)]  # type: ignore[arg-type]
+    axes = [a._replace(target=select(a.count.equals(1), 2**62, a.target)) for a in axes]
+    for i, j in ((0, 1), (2, 3), (0, 2), (1, 3), (1, 2)):
+        axes[i], axes[j] = _swap_if(abs(axes[i].target) < abs(axes[j].target), axes[i], axes[j])
+    for i in (2, 1):
+        outer, inner = axes[i], axes[3]
+        joins = outer.source.equals(inner.count * inner.source)
+        joins &= outer.target.equals(inner.count * inner.target)
+        axes[3] = inner._replace(count=inner.count * select(joins, outer.count, 1))
+        axes[i] = outer._replace(count=select(joins, 1, outer.count))
+    return axes
+
+
+def _walk(axes: list[_Axis], source: Value, target: Value) -> Iterator[tuple[Value, Value]]:
+    if not axes:
+        yield source, target
+        return
+    for i in loop(0, axes[0].count):
+        yield from _walk(axes[1:], source + i * axes[0].source, target + i * axes[0].target)
+
+
+def _vectors(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """(start, None) for each whole vector, then (start, count) for the rest."""
+    whole = count & -lanes
+    for start in loop(0, whole, lanes):
+        yield start, None
+    with when(whole < count):
+        yield whole, count - whole
+
+
+def _load_every(step: int, address: Value, form: str, lanes: int, count: Value | None) -> Value:
+    """A vector of every `step`th value, reading nothing after the last one."""
+    element, size = stored_type(form), int(form[2:])
+    if step == 0:
+        return broadcast(address, element, lanes)
+    if step == 1:
+        return load(address, element, lanes, count)
+    starts = [min(part * lanes, (lanes - 1) * step + 1 - lanes) for part in range(step)]
+    gathered = None
+    for start in starts:
+        reach = None if count is None else (count - 1) * step + 1 - start
+        part = load(address + start * size, element, lanes, reach)
+        places = [lane * step - start for lane in range(lanes)]
+        picks = [lanes + at if 0 <= at < lanes else lane for lane, at in enumerate(places)]
+        gathered = shuffle(part if gathered is None else gathered, part, picks)
+    assert gathered is not None
+    return gathered
+
+
+def _transposing(
+    across: _Axis, along: _Axis, source: Value, target: Value, forms: tuple[str, ...], lanes: int
+) -> None:
+    """Copy a matrix that is contiguous `across` in the source and `along` in the target."""
+    for i in loop(0, across.count, lanes):
+        for j in loop(0, along.count, lanes):
+            tall, wide = across.count - i, along.count - j
+            first_in = source + i * across.source + j * along.source
+            first_out = target + i * across.target + j * along.target
+            rows = [
+                load(first_in + minimum(wide - 1, k) * along.source, stored_type(forms[0]), lanes, tall)
+                for k in range(lanes)
+            ]
+            for k, column in enumerate(transpose(rows)):
+                with when(tall > k):
+                    store(first_out + k * across.target, convert(column, *forms), wide)
+
+
+def _elementwise(
+    axes: list[_Axis], source: Value, target: Value, form: str, change: Callable[[Value], Value]
+) -> None:
+    for cell_in, cell_out in _walk(axes, source, target):
+        store(cell_out, change(load(cell_in, stored_type(form))))
+
+
+@traced_routine(Copy)
+def copy(block: Copy, lanes: int, *forms: str) -> None:
+    """Copy from the first format to the last, rounding to each one between."""
+    source, target = block.source, block.target
+    size_in, size_out = int(forms[0][2:]), int(forms[-1][2:])
+    *outer, inner = axes = _arranged(block.shape, block.source_strides, block.target_strides)
+    contiguous = inner.target.equals(size_out)
+
+    done = constant(0).equals(1)
+    for step in _VECTOR_STEPS:
+        fits = contiguous & inner.source.equals(step * size_in)
+        done |= fits
+        with when(fits):
+            for row_in, row_out in _walk(outer, source, target):
+                for i, count in _vectors(inner.count, lanes):
+                    values = _load_every(step, row_in + i * step * size_in, forms[0], lanes, count)
+                    store(row_out + i * size_out, convert(values, *forms), count)
+
+    with when(~done):
+        for i in (0, 1):
+            closer = outer[i].source.equals(size_in) & (outer[i].count > 1)
+            outer[i], outer[2] = _swap_if(closer, outer[i], outer[2])
+        filled = minimum(outer[2].count, lanes) * minimum(inner.count, lanes) >= 2 * lanes
+        for transposes in branches(contiguous & outer[2].source.equals(size_in) & filled):
+            if transposes:
+                for matrix_in, matrix_out in _walk(outer[:2], source, target):
+                    _transposing(outer[2], inner, matrix_in, matrix_out, forms, lanes)
+            else:
+                _elementwise(axes, source, target, forms[0], lambda value: convert(value, *forms))
+
+
+@traced_routine(Activate)
+def activate(block: Activate, name: str, size: int, precision: int) -> None:
+    """Apply an activation in place to floats of `size` bytes, computing with `precision` bytes."""
+    stored, working, lanes = float_format(size), float_format(precision), target.lanes(size)
+    slope = load(block.slope, FLOATS[precision])
+
+    def change(values: Value) -> Value:
+        return convert(ACTIVATIONS[name](convert(values, stored, working), slope), working, stored)
+
+    *outer, inner = axes = _arranged(block.shape, block.strides, block.strides)
+    for contiguous in branches(inner.target.equals(size)):
+        if not contiguous:
+            _elementwise(axes, block.address, block.address, stored, change)
+            continue
+        for row, _ in _walk(outer, block.address, block.address):
+            for i, count in _vectors(inner.count, lanes):
+                values = load(row + i * size, FLOATS[size], lanes, count)
+                store(row + i * size, change(values), count)

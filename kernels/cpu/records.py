@@ -1,0 +1,125 @@
+"""Records: NamedTuples of 64-bit integers, possibly nested, that jitted code reads from memory."""
+
+import functools
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
+from numpy.typing import NDArray
+
+from ..trace import I64
+
+
+@functools.cache
+def _members(layout: Any) -> list[Any]:
+    return list(typing.get_type_hints(layout).values()) if hasattr(layout, "_fields") else []
+
+
+def numba_type(layout: Any) -> Any:
+    members = [numba_type(member) for member in _members(layout)]
+    return types.BaseTuple.from_types(members, layout) if members else types.int64
+
+
+def size_of(layout: Any) -> int:
+    return sum(size_of(member) for member in _members(layout)) or 8
+
+
+def unpack(wrap: Callable[..., Any], builder: ir.IRBuilder, value: ir.Value, layout: Any) -> Any:
+    """An LLVM record as a `layout` whose integers went through `wrap`."""
+    fields = [
+        unpack(wrap, builder, builder.extract_value(value, i), member)
+        for i, member in enumerate(_members(layout))
+    ]
+    return layout(*fields) if fields else wrap(value)
+
+
+def _flatten(record: Any) -> Iterator[int]:
+    for field in record:
+        if isinstance(field, tuple):
+            yield from _flatten(field)
+        else:
+            yield field
+
+
+class Tables:
+    """Owns the arrays that a job's addresses point into."""
+
+    def __init__(self) -> None:
+        self._arrays: list[NDArray[np.int64]] = []
+
+    def add(self, table: Any) -> int:
+        """Keep a record, a list of records or an integer array, and return its address."""
+        values = table if isinstance(table, np.ndarray) else list(_flatten(table))
+        self._arrays.append(np.ascontiguousarray(values, np.int64))
+        return self._arrays[-1].ctypes.data
+
+
+def _pointer(context: Any, builder: ir.IRBuilder, address: ir.Value, record: Any) -> ir.Value:
+    return builder.inttoptr(address, context.get_value_type(record).as_pointer())
+
+
+def reader(layout: Any) -> Any:
+    """A jitted `read(address, index)` for an array of `layout`, which may be plain `int`."""
+    record = numba_type(layout)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        first = _pointer(context, builder, values[0], record)
+        return builder.load(builder.gep(first, [values[1]]))
+
+    return intrinsic(lambda _, address, index: (record(types.int64, types.int64), generate))
+
+
+read_integer = reader(int)
+
+
+@intrinsic
+def write(typing_context: Any, address: Any, index: Any, record: Any) -> Any:
+    """Store a record or an integer in an array of them."""
+    record = types.unliteral(record)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        first = _pointer(context, builder, values[0], record)
+        builder.store(values[2], builder.gep(first, [values[1]]))
+
+    return types.void(types.int64, types.int64, record), generate
+
+
+@intrinsic
+def invoke(typing_context: Any, address: Any, arguments: Any) -> Any:
+    """Call the routine at `address`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        function = ir.FunctionType(ir.IntType(8).as_pointer(), [values[1].type])
+        builder.call(builder.inttoptr(values[0], function.as_pointer()), values[1:])
+
+    return types.void(types.int64, arguments), generate
+
+
+@intrinsic
+def take_ticket(typing_context: Any, address: Any) -> Any:
+    """Add one to a counter that threads share, and return what it held."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        counter = builder.inttoptr(values[0], I64.as_pointer())
+        return builder.atomic_rmw("add", counter, I64(1), "monotonic")
+
+    return types.int64(types.int64), generate
+
+
+class _ArrayData(types.Integer):
+    """An argument that is any NumPy array in Python, and its data's address in jitted code."""
+
+
+array_data = _ArrayData("array_data", 64, True)
+register_model(_ArrayData)(models.IntegerModel)
+
+
+@unbox(_ArrayData)
+def _unbox_array_data(_: Any, array: ir.Value, c: Any) -> Any:
+    # PyArray_DATA: the first field after the object's header, in every NumPy ABI.
+    field = c.builder.add(c.builder.ptrtoint(array, I64), I64(object.__basicsize__))
+    return NativeValue(c.builder.load(c.builder.inttoptr(field, I64.as_pointer())))

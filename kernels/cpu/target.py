@@ -1,0 +1,28 @@
+"""Every number that depends on the chip, taken from the features that Numba compiles for."""
+
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
+
+_features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
+
+# feature, name, bytes in a vector, vector registers
+_INSTRUCTION_SETS = (
+    ("avx512bw", "AVX-512", 64, 32),
+    ("avx2", "AVX2", 32, 16),
+    ("neon", "NEON", 16, 32),
+)
+NAME, VECTOR_BYTES, REGISTERS = next(
+    (row[1:] for row in _INSTRUCTION_SETS if row[0] in FEATURES), ("generic", 16, 16)
+)
+FREE_MASKS = NAME == "AVX-512"  # elsewhere a branch around the mask is faster
+
+LINE_BYTES = 64
+L1_BYTES = 32 << 10
+L2_BYTES = 512 << 10
+# Each row of a tile takes a general register, and x86 has ten to spare.
+MOST_SITES = 10
+
+
+def lanes(size: int) -> int:
+    return VECTOR_BYTES // size

@@ -1,0 +1,184 @@
+"""The register tiles. Each adds one partial sum to many outputs, as one chain of FMAs apiece.
+
+A tile reads its input through a table of taps and a list of sites, so it knows nothing of kernel
+size, stride, dilation, padding or image size.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, when
+from . import target
+from .compiler import traced_routine
+from .memory import broadcast, load, load_fields, opaque, store
+from .records import size_of
+
+
+class Tap(NamedTuple):
+    x: int  # offsets in bytes
+    weight: int
+
+
+class Site(NamedTuple):
+    """A pixel, a vector of pixels, or a column of such vectors."""
+
+    x: int  # offsets in bytes
+    weight: int
+    out: int
+    lanes: int
+    rows: int
+
+
+class Operands(NamedTuple):
+    """An address, or a step in bytes, for each array."""
+
+    x: int
+    weight: int
+    out: int
+
+
+class Sweep(NamedTuple):
+    start: Operands
+    bias: int
+    sites: int
+    site_count: int
+    taps: int
+    tap_count: int
+    is_first: int  # later partial sums add to what `out` holds
+    is_last: int  # the last adds the bias
+    channels: int  # output channels that exist, which may be fewer than the tile's
+    groups: int
+    group_step: Operands
+    line_step: Operands  # between a tile's output channels, or between a column tile's rows
+    depth: int  # kernel rows under each tap of a column tile
+
+
+TAP_BYTES, SITE_BYTES = size_of(Tap), size_of(Site)
+
+
+def sites_per_tile(channel_vectors: bool, width: int) -> int:
+    """As many sites as leave registers for one step's vectors and one broadcast value."""
+    spare = target.REGISTERS - 1
+    return min(target.MOST_SITES, (spare - width) // width if channel_vectors else spare // (width + 1))
+
+
+def tile_heights(sites: int) -> list[int]:
+    """A whole tile's sites, then those of the smaller tiles that finish a list."""
+    return sorted({-(-sites * thirds // 3) for thirds in (1, 2, 3)}, reverse=True)
+
+
+# Eight chains fill two FMA pipes of latency four; each needs a sum and an input row in registers.
+COLUMN_ROWS = min(8, (target.REGISTERS - 1) // 2)
+
+
+def _groups(sweep: Any) -> Iterator[tuple[Operands, Value]]:
+    for group in loop(0, sweep.groups):
+        shifts = [group * step for step in sweep.group_step]
+        start = Operands(*(a + b for a, b in zip(sweep.start, shifts, strict=True)))
+        yield start, sweep.bias + shifts[1]
+
+
+def _taps(sweep: Any) -> Iterator[Any]:
+    for address in loop(sweep.taps, sweep.taps + sweep.tap_count * TAP_BYTES, TAP_BYTES):
+        yield load_fields(address, Tap)
+
+
+def _add_partial(sweep: Any, address: Value, partial: Value, bias: Value, count: Value) -> None:
+    total = Cell(partial)
+    with when(sweep.is_first.equals(0)):
+        total.value = load(address, partial.element, partial.lanes, count) + partial
+    store(address, total.value + select(sweep.is_last > 0, bias, 0), count)
+
+
+@traced_routine(Sweep)
+def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None:
+    """sums[site, channel] += x[site + tap] * weight[tap, channel], for several sites at once.
+
+    With `channel_vectors`, a site is a pixel and the tile is `width` vectors of output channels
+    wide. Without, a site is a vector of pixels and the tile is `width` channels wide.
+    """
+    real, lanes = FLOATS[size], target.lanes(size)
+    read_x, read_weight = (broadcast, load) if channel_vectors else (load, broadcast)
+    span = lanes if channel_vectors else 1
+
+    def tile(start: Any, bias: Value, first: Value, height: int) -> None:
+        left = sweep.site_count - first
+        places = [sweep.sites + (first + minimum(left - 1, i)) * SITE_BYTES for i in range(height)]
+        windows = [opaque(start.x + load_fields(place, Site).x) for place in places]
+        sums = [[Cell(constant(0, real, lanes)) for _ in range(width)] for _ in places]
+        for tap in _taps(sweep):
+            row = start.weight + tap.weight
+            xs = _Lazy(lambda i: read_x(windows[i] + tap.x, real, lanes))  # noqa: B023
+            weights = _Lazy(lambda j: read_weight(row + j * span * size, real, lanes))  # noqa: B023
+            # Vectors stay in registers while the broadcast values pass by.
+            cells = [(i, j) for i in range(height) for j in range(width)]
+            for i, j in cells if channel_vectors else sorted(cells, key=lambda cell: cell[1]):
+                sums[i][j].value = fma(xs[i], weights[j], sums[i][j].value)
+        for i, place in enumerate(places):
+            with when(left > i):
+                site = load_fields(place, Site)
+                for j in range(width):
+                    with when(sweep.channels > j * span):
+                        count = sweep.channels - j * span if channel_vectors else site.lanes
+                        address = start.out + site.out + j * sweep.line_step.out
+                        offset = read_weight(bias + j * span * size, real, lanes)
+                        _add_partial(sweep, address, sums[i][j].value, offset, count)
+
+    heights = tile_heights(sites_per_tile(channel_vectors, width))
+    for start, bias in _groups(sweep):
+        for first in loop(0, sweep.site_count, heights[0]):
+            left = minimum(sweep.site_count - first, heights[0])
+            for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
+                with when((left <= height) & (left > shorter)):
+                    tile(start, bias, first, height)
+
+
+@traced_routine(Sweep)
+def column_tile(sweep: Any, size: int, weight_vectors: bool, tall: bool, rest: int) -> None:
+    """sums[row] += x[row + u] * weight[u] down each kernel column, for one channel a lane.
+
+    Each input row is loaded once for all the output rows that use it. A column is whole stretches
+    of COLUMN_ROWS taps (if `tall`), then `rest` taps.
+    """
+    real, lanes, step = FLOATS[size], target.lanes(size), sweep.line_step
+    read_weight = load if weight_vectors else broadcast
+
+    def stretch(sums: list[Cell], x: Value, weights: Value, depth: int) -> None:
+        addresses = [x]
+        for _ in range(COLUMN_ROWS + depth - 2):
+            addresses.append(opaque(addresses[-1] + step.x))
+        rows = _Lazy(lambda i: load(addresses[i], real, lanes))
+        for u in range(depth):
+            weight = read_weight(weights, real, lanes)
+            weights = opaque(weights + step.weight)
+            for row, total in enumerate(sums):
+                total.value = fma(rows[row + u], weight, total.value)
+
+    for start, bias in _groups(sweep):
+        for place in loop(sweep.sites, sweep.sites + sweep.site_count * SITE_BYTES, SITE_BYTES):
+            site = load_fields(place, Site)
+            sums = [Cell(constant(0, real, lanes)) for _ in range(COLUMN_ROWS)]
+            for tap in _taps(sweep):
+                x, weights = start.x + site.x + tap.x, start.weight + site.weight + tap.weight
+                whole = sweep.depth - rest
+                for u in loop(0, whole, COLUMN_ROWS) if tall else ():
+                    stretch(sums, x + u * step.x, weights + u * step.weight, COLUMN_ROWS)
+                if tall:
+                    x, weights = x + whole * step.x, weights + whole * step.weight
+                stretch(sums, x, weights, rest)
+            offset = read_weight(bias + site.weight, real, lanes)
+            address = start.out + site.out
+            for row, total in enumerate(sums):
+                with when(site.rows > row):
+                    _add_partial(sweep, address, total.value, offset, site.lanes)
+                address = opaque(address + step.out)
+
+
+class _Lazy(dict[int, Value]):
+    """Loads each value where it is first used, which keeps few registers live."""
+
+    def __init__(self, make: Any) -> None:
+        self._make = make
+
+    def __missing__(self, index: int) -> Value:
+        return self.setdefault(index, self._make(index))

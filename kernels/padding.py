@@ -1,0 +1,23 @@
+"""The rule that maps a padded position to a source index, for every device."""
+
+from numba.extending import register_jitable
+
+CONSTANT, CIRCULAR, REFLECT, SYMMETRIC, REPLICATE = range(5)
+FILLED = -1
+
+
+@register_jitable
+def source_index(position: int, size: int, mode: int) -> int:
+    """Where `position` reads along an axis of `size` cells, or FILLED for the fill value."""
+    if 0 <= position < size:
+        return position
+    if mode == CONSTANT:
+        return FILLED
+    if mode == CIRCULAR:
+        return position % size
+    if mode == REPLICATE or size == 1:
+        return 0 if position < 0 else size - 1
+    repeats_edge = 1 if mode == SYMMETRIC else 0
+    period = 2 * (size - 1 + repeats_edge)
+    folded = position % period
+    return folded if folded < size else period - repeats_edge - folded
