@@ -64,11 +64,15 @@ def _precision(floating: DType) -> DType:
     return FLOAT64 if format_of(floating).endswith("8") else FLOAT32
 
 
-def resolve(x: DType, weight: DType, bias: DType | None, fill: complex, wanted: DType | None) -> Types:
+def resolve(
+    x: DType, weight: DType, bias: DType | None, fill: complex, wanted: DType | None
+) -> Types:
     reads_complex = x.kind == "c" or isinstance(fill, complex)
     is_complex = reads_complex or any(t is not None and t.kind == "c" for t in (weight, bias))
     if wanted is not None and is_complex and wanted.kind != "c":
-        raise TypeError(f"dtype={wanted} would drop the imaginary part; use complex64 or complex128")
+        raise TypeError(
+            f"dtype={wanted} would drop the imaginary part; use complex64 or complex128"
+        )
     if wanted is not None and kind(wanted) in "fc":
         rounded = wanted
     elif kind(x) in "fc":

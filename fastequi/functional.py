@@ -105,7 +105,10 @@ def _is_plain(value: Any) -> bool:
     """Whether equal values are equally valid: (2.0, 2) equals (2, 2) but is not a stride."""
     if type(value) is not tuple:
         return True
-    return len(value) == 2 and all(type(v) is int or (type(v) is tuple and _is_plain(v)) for v in value)
+    for item in value:
+        if type(item) is not int and not (type(item) is tuple and _is_plain(item)):
+            return False
+    return True
 
 
 @lru_cache(CACHED_PLANS, typed=True)

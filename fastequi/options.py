@@ -19,7 +19,12 @@ ActivationLike: TypeAlias = str | tuple[str, float] | None
 Layout: TypeAlias = Literal["NCHW", "NHWC"]
 
 MODES = ("zeros", "constant", "circular", "reflect", "symmetric", "replicate")
-_MODE_ALIASES = {"wrap": "circular", "edge": "replicate", "nearest": "replicate", "mirror": "reflect"}
+_MODE_ALIASES = {
+    "wrap": "circular",
+    "edge": "replicate",
+    "nearest": "replicate",
+    "mirror": "reflect",
+}
 _NAMED_PADDINGS = ("valid", "same", "full")
 _LARGEST = 2**40  # keeps every index well inside 64 bits
 
@@ -114,7 +119,8 @@ def _flag(name: str, value: Any) -> bool:
 
 def _modes(value: Any) -> tuple[str, str]:
     rows, columns = (
-        one_of("padding_mode", mode, (*MODES, *_MODE_ALIASES)) for mode in _two("padding_mode", value)
+        one_of("padding_mode", mode, (*MODES, *_MODE_ALIASES))
+        for mode in _two("padding_mode", value)
     )
     return _MODE_ALIASES.get(rows, rows), _MODE_ALIASES.get(columns, columns)
 

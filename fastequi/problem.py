@@ -107,7 +107,9 @@ def check_weights(weight: Spec, bias: Spec | None, options: Options) -> None:
     if bias is not None:
         dtypes.check("bias", bias.dtype)
         if len(bias.shape) > 1:
-            raise ValueError(f"bias must be a scalar or one value a channel, got shape {bias.shape}")
+            raise ValueError(
+                f"bias must be a scalar or one value a channel, got shape {bias.shape}"
+            )
     if len(weight.shape) == 4:
         if weight.shape[0] % options.groups:
             raise ValueError(
@@ -124,7 +126,9 @@ def _check_bias(bias: Spec | None, channels: int) -> None:
         )
 
 
-def describe(x: Spec, weight: Spec, bias: Spec | None, options: Options, out: Spec | None) -> Problem:
+def describe(
+    x: Spec, weight: Spec, bias: Spec | None, options: Options, out: Spec | None
+) -> Problem:
     check_weights(weight, bias, options)
     shares_kernel, groups = len(weight.shape) == 2, options.groups
     expected = None if shares_kernel else weight.shape[1] * groups
@@ -147,7 +151,9 @@ def describe(x: Spec, weight: Spec, bias: Spec | None, options: Options, out: Sp
     dtypes.check("x", x.dtype)
     types = dtypes.resolve(x.dtype, weight.dtype, bias and bias.dtype, options.fill, options.dtype)
     if options.activation and types.is_complex:
-        raise TypeError(f"activation={options.activation!r} needs a real result, not {types.result}")
+        raise TypeError(
+            f"activation={options.activation!r} needs a real result, not {types.result}"
+        )
 
     rows, columns = geometry.slides(image[2:], (weight.shape[-2], weight.shape[-1]), options)
     channels = groups if shares_kernel else weight.shape[0]

@@ -47,17 +47,23 @@ def conv2d(
     x = np.moveaxis(x, -1, -3) if channels_last and x.ndim > 2 else x
     images, channels, height, width = problem.out.shape
     with np.errstate(all="ignore"):
-        padded = widened(x).reshape(problem.x.shape).astype(complex if types.reads_complex else float)
+        padded = (
+            widened(x).reshape(problem.x.shape).astype(complex if types.reads_complex else float)
+        )
         for axis, slide in ((2, rows), (3, columns)):
             padded = _pad(padded, axis, slide, widened(slide.fill))
-        padded = padded.reshape(images, problem.groups, problem.x.shape.channels // problem.groups, *padded.shape[2:])
+        padded = padded.reshape(
+            images, problem.groups, problem.x.shape.channels // problem.groups, *padded.shape[2:]
+        )
         weight = widened(weight[..., ::-1, ::-1] if options.flip else weight)
         weight = np.broadcast_to(weight, (channels, padded.shape[2], rows.taps, columns.taps))
         weight = weight.reshape(problem.groups, -1, *weight.shape[1:])
 
         y: Any = 0
         for u, v in np.ndindex(rows.taps, columns.taps):
-            window = padded[..., u * rows.dilation :: rows.stride, v * columns.dilation :: columns.stride]
+            window = padded[
+                ..., u * rows.dilation :: rows.stride, v * columns.dilation :: columns.stride
+            ]
             y = y + np.einsum("goc,ngcij->ngoij", weight[..., u, v], window[..., :height, :width])
         y = y.reshape(problem.out.shape) + widened(0 if bias is None else bias).reshape(-1, 1, 1)
         if options.activation:

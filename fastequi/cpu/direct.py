@@ -125,14 +125,20 @@ class _DirectSum(ABC):
     def cost(self, block: Extent) -> Cost:
         layout, x, out = self.layout(block), self.problem.x, self.problem.out
         turns = x.is_interleaved != self.stages_interleaved
-        copying = staging.copy_cycles(layout.staged_shape, self.size, self.stages_interleaved, turns)
+        copying = staging.copy_cycles(
+            layout.staged_shape, self.size, self.stages_interleaved, turns
+        )
         if layout.sums:
             turns = out.is_interleaved != self.across_channels
-            copying += staging.copy_cycles(layout.sums_shape, self.size, self.across_channels, turns)
+            copying += staging.copy_cycles(
+                layout.sums_shape, self.size, self.across_channels, turns
+            )
         # What a block passes through the cache costs up to twice as much once it outgrows L1.
         spill = math.log(max(1, layout.scratch_bytes / L1_BYTES), L2_BYTES / L1_BYTES)
         weight_bytes = block.groups * block.outputs * self.problem.taps * self.size
-        cycles = copying * (1 + min(spill, 1)) + self.sweep_cycles(block, layout) + weight_bytes / 32
+        cycles = (
+            copying * (1 + min(spill, 1)) + self.sweep_cycles(block, layout) + weight_bytes / 32
+        )
         touched = layout.scratch_bytes
         if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):
             touched += math.prod(layout.sums_shape) * self.size

@@ -61,7 +61,9 @@ def packer(panels: Panels, available: int) -> Callable[[Array, Array], Array]:
     tasks = ceil_div(panels.groups, group_block) * ceil_div(panels.outputs, panels.width)
     job = launch.make_job(pack.pack(), tables.add(details), tasks, 0)
     total = pack.HEADER_BYTES + panels.groups * panels.group_bytes
-    run = threads.launcher(job, tables.add(job), threads.worthwhile(total / 12, min(available, tasks)))
+    run = threads.launcher(
+        job, tables.add(job), threads.worthwhile(total / 12, min(available, tasks))
+    )
     words, int64 = ceil_div(total, 8), np.dtype(np.int64)
 
     def prepare(weight: Array, bias: Array, _keep_alive: Tables = tables) -> Array:

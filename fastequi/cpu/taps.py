@@ -81,7 +81,11 @@ def tap_tables(
     regions = []
     for rows, columns in areas:
         u, v = np.array(rows.taps, int), np.array(columns.taps, int)[:, None]
-        x = channels * staged.channels + row_cells[u] * staged.rows + column_cells[v] * staged.columns
+        x = (
+            channels * staged.channels
+            + row_cells[u] * staged.rows
+            + column_cells[v] * staged.columns
+        )
         weight = (channels * problem.area + u * width + v) * row_bytes
         table = tables.add(np.stack([x, weight], -1))
         regions.append(Region(*rows[:2], *columns[:2], table, len(u) * (splits_channels or len(v))))
@@ -100,4 +104,6 @@ def tap_tables(
 
 def partial_count(problem: Problem) -> int:
     partial = summation.partial_sum(problem.rows.taps, problem.columns.taps)
-    return ceil_div(problem.inputs, partial.channels) * ceil_div(problem.columns.taps, partial.columns)
+    return ceil_div(problem.inputs, partial.channels) * ceil_div(
+        problem.columns.taps, partial.columns
+    )

@@ -111,7 +111,12 @@ def _transposing(
             first_in = source + i * across.source + j * along.source
             first_out = target + i * across.target + j * along.target
             rows = [
-                load(first_in + minimum(wide - 1, k) * along.source, stored_type(forms[0]), lanes, tall)
+                load(
+                    first_in + minimum(wide - 1, k) * along.source,
+                    stored_type(forms[0]),
+                    lanes,
+                    tall,
+                )
                 for k in range(lanes)
             ]
             for k, column in enumerate(transpose(rows)):

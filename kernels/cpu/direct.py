@@ -89,7 +89,9 @@ def _list_sites(s: Siting, region: Region, at: Extent, size: Extent, sites: int,
                 out = image * s.out.images + row * s.out.rows + column * s.out.columns
                 for i in range(0, length, s.lanes):
                     weight = i % s.period * s.size if s.period else 0
-                    site = Site(x + i * x_step, weight, out + i * out_step, length - i, bottom - row)
+                    site = Site(
+                        x + i * x_step, weight, out + i * out_step, length - i, bottom - row
+                    )
                     write(sites, count, site)
                     count += 1
     return count
@@ -123,7 +125,9 @@ def direct(task: Task) -> None:
 
     start = Axes(at.images, at.groups * job.inputs, at.rows, at.columns)
     extent = Axes(size.images, size.groups * job.inputs, size.rows, size.columns)
-    invoke(job.stage, Stage(job.staging, task.x, task.scratch, start, extent, 1 if same_place else 0))
+    invoke(
+        job.stage, Stage(job.staging, task.x, task.scratch, start, extent, 1 if same_place else 0)
+    )
 
     # A tap in zero padding adds nothing, unless its weight is NaN or infinite.
     skips = job.region_count > 1 and read_integer(task.weights, 0) == 0

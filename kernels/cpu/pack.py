@@ -67,7 +67,10 @@ def pack(task: Task) -> None:
     p = _read_packing(task.details, 0)
     panels = (p.outputs + p.width - 1) // p.width
     group, panel = task.number // panels * p.group_block, task.number % panels
-    groups, channels = min(p.group_block, p.groups - group), min(p.width, p.outputs - panel * p.width)
+    groups, channels = (
+        min(p.group_block, p.groups - group),
+        min(p.width, p.outputs - panel * p.width),
+    )
     channel, row_bytes = group * p.outputs + panel * p.width, p.width * p.size
     panel_bytes = (p.taps + 1) * row_bytes
     first = first_panel(task.out) + (group * panels + panel) * panel_bytes

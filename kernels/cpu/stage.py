@@ -103,7 +103,10 @@ def _stage_rows(
                     mover = staging.convert
                     origin = x + column * source.columns + part * staging.imaginary
                     strides = Axes(
-                        source.images, source.channels, row_step * source.rows, step * source.columns
+                        source.images,
+                        source.channels,
+                        row_step * source.rows,
+                        step * source.columns,
                     )
                 to = block.scratch + row_cell * staged.rows + cell * staged.columns
                 invoke(mover, Copy(shape, origin, strides, to + part * staged.channels, to_strides))

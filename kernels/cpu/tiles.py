@@ -59,7 +59,9 @@ TAP_BYTES, SITE_BYTES = size_of(Tap), size_of(Site)
 def sites_per_tile(channel_vectors: bool, width: int) -> int:
     """As many sites as leave registers for one step's vectors and one broadcast value."""
     spare = target.REGISTERS - 1
-    return min(target.MOST_SITES, (spare - width) // width if channel_vectors else spare // (width + 1))
+    return min(
+        target.MOST_SITES, (spare - width) // width if channel_vectors else spare // (width + 1)
+    )
 
 
 def tile_heights(sites: int) -> list[int]:
