@@ -3,6 +3,7 @@
 A format is NumPy's type string, such as "<f4" or ">u2". bfloat16 is spelled "<g2".
 """
 
+import itertools
 import sys
 
 from llvmlite import ir
@@ -25,7 +26,7 @@ def stored_type(form: str) -> ir.Type:
 
 def convert(value: Value, *forms: str) -> Value:
     """Convert a stored value through each format in turn, rounding to nearest even."""
-    for source, target in zip(forms, forms[1:], strict=False):
+    for source, target in itertools.pairwise(forms):
         if source != target:
             value = _encode(_decode(value, source, F64 if target[2:] == "8" else F32), target)
     return value

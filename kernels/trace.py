@@ -93,11 +93,12 @@ class Value:
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
     __truediv__, __floordiv__ = _arithmetic("", "fdiv"), _arithmetic("sdiv")
+    __mod__ = _arithmetic("srem")  # like //, for operands that are not negative
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
     __lt__, __le__ = _comparison("<"), _comparison("<=")
     __gt__, __ge__ = _comparison(">"), _comparison(">=")
-    equals = _comparison("==")
+    equals, differs = _comparison("=="), _comparison("!=")
 
 
 Operand = Value | float
@@ -199,6 +200,19 @@ def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
     counter.value += step
     latch = emit.cbranch((counter.value < stop).ir, body, after)
     latch.set_metadata("llvm.loop", _as_written(emit.module))
+    emit.position_at_end(after)
+
+
+def loop_while(condition: Callable[[], Value]) -> Iterator[None]:
+    """A run-time `while`, on a condition that reads `Cell`s."""
+    emit = builder()
+    test, body, after = (emit.append_basic_block(name) for name in ("test", "loop", "after"))
+    emit.branch(test)
+    emit.position_at_end(test)
+    emit.cbranch(condition().ir, body, after)
+    emit.position_at_end(body)
+    yield
+    emit.branch(test).set_metadata("llvm.loop", _as_written(emit.module))
     emit.position_at_end(after)
 
 

@@ -190,6 +190,7 @@ class _DirectSum(ABC):
             # Leftover bytes may read as subnormals, which are slow on some chips.
             staging.copier(sum_type) if self.site_columns > 1 or self.period else 0,
             tables.add([0]),
+            not any(slide.fill for slide in slides),
             layout.staged_bytes,
             layout.sums_bytes,
             Siting(

@@ -50,16 +50,15 @@ def packer(panels: Panels, available: int) -> Callable[[Array, Array], Array]:
     group_block = ceil_div(_TASK_BYTES, panels.panel_bytes)
     details = pack.Packing(
         *panels[:4],
-        size,
         panels.source.itemsize,
         panels.weight_stride,
         panels.bias_stride,
         group_block,
         copier(panels.source, panels.packed),
-        pack.flag_nonfinite(size) if panels.flags_nonfinite else 0,
+        panels.flags_nonfinite,
     )
     tasks = ceil_div(panels.groups, group_block) * ceil_div(panels.outputs, panels.width)
-    job = launch.make_job(pack.pack(), tables.add(details), tasks, 0)
+    job = launch.make_job(pack.pack(size), tables.add(details), tasks, 0)
     total = pack.HEADER_BYTES + panels.groups * panels.group_bytes
     run = threads.launcher(
         job, tables.add(job), threads.worthwhile(total / 12, min(available, tasks))

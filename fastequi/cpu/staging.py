@@ -116,9 +116,6 @@ def staging(
     """The address of the `Staging` that fills these lines from `x`."""
     fills = [complex(slide.fill) for slide in slides]
     addresses = [constants(tables, [f.real, f.imag], types.precision, staged) for f in fills]
-    if fills[0] == fills[1] or slides[0].mode != slides[1].mode:
-        # With one fill, a filled row is filled from end to end.
-        addresses = [addresses[slides[0].mode != "constant"]] * 2
     rows, columns = (
         Axis(
             slide.size,

@@ -1,8 +1,8 @@
 """Cut an output into blocks, one for each task."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .compiler import helper
+from ..trace import Cell, Value, constant, minimum, when
 
 
 class Extent(NamedTuple):
@@ -20,22 +20,14 @@ class Grid(NamedTuple):
     block: Extent
 
 
-@helper
-def _cut(number: int, whole: int, block: int) -> tuple[int, int, int]:
-    if block >= whole:
-        return number, 0, whole
-    count = (whole + block - 1) // block
-    start = number % count * block
-    return number // count, start, min(block, whole - start)
-
-
-@helper
-def locate(grid: Grid, number: int) -> tuple[Extent, Extent]:
-    """Where block `number` starts, and its size."""
-    whole, block = grid
-    number, column, columns = _cut(number, whole.columns, block.columns)
-    number, row, rows = _cut(number, whole.rows, block.rows)
-    number, group, groups = _cut(number, whole.groups, block.groups)
-    number, image, images = _cut(number, whole.images, block.images)
-    number, output, outputs = _cut(number, whole.outputs, block.outputs)
-    return Extent(output, image, group, row, column), Extent(outputs, images, groups, rows, columns)
+def locate(grid: Any, number: Value) -> tuple[Any, Any]:
+    """In traced code, the `Extent`s of where block `number` starts and of its size."""
+    rest, starts, sizes = Cell(number), [], []
+    for whole, block in zip(grid.whole[::-1], grid.block[::-1], strict=True):
+        start = Cell(constant(0))
+        with when(block < whole):  # divisions are slow, and small jobs need none
+            count = (whole + block - 1) // block
+            start.value, rest.value = rest.value % count * block, rest.value // count
+        starts.append(start.value)
+        sizes.append(minimum(block, whole - start.value))
+    return Extent(*starts[::-1]), Extent(*sizes[::-1])  # type: ignore[arg-type]

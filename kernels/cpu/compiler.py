@@ -4,6 +4,7 @@ Kernels are *routines*: C functions of one tuple of integers, compiled apart and
 A problem's variants (type, tile, activation) therefore add to the compile time, not multiply it.
 """
 
+import contextlib
 import functools
 import hashlib
 import types as python_types
@@ -13,9 +14,12 @@ from typing import Any
 
 import numba
 from numba.core import caching, config, types
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
-from ..trace import Value, tracing
+from ..trace import Operand, Value, builder, integer, tracing
 from . import records, target
 
 OPTIONS = {"error_model": "numpy", "boundscheck": False}
@@ -52,24 +56,45 @@ def cache_folder() -> str | None:
         return None
 
 
-@functools.cache
-def entry_point(function: Callable[..., Any], signature: Any, parallel: bool = False) -> Any:
-    """`function` compiled for calls from Python, without the GIL or a dispatch on types."""
-    copy = _renamed(function, function.__name__, parallel, {})
-    options = {"nogil": True, "parallel": parallel, "no_cfunc_wrapper": True, **OPTIONS}
-    compiled = numba.njit(signature, cache=cache_folder() is not None, **options)(copy)
-    _alive.append(compiled)
-    return compiled.overloads[signature.args].entry_point
+class _Cache(caching.FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own first imports its whole compiler and SciPy's BLAS: half a second, for nothing.
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
 
 
 _alive: list[Any] = []
 
 
-def _address(function: Any, arguments: type) -> int:
-    signature = types.void(records.numba_type(arguments))
-    compiled = numba.cfunc(signature, cache=cache_folder() is not None, **OPTIONS)(function)
+def _kept(compiled: Any, function: Any) -> Any:
+    """Keep a function's machine code in memory, and on disk if there is a place."""
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _Cache(function)
     _alive.append(compiled)
+    return compiled
+
+
+@functools.cache
+def entry_point(function: Callable[..., Any], signature: Any, parallel: bool = False) -> Any:
+    """`function` compiled for calls from Python, without the GIL or a dispatch on types."""
+    copy = _renamed(function, function.__name__, parallel, {})
+    options = {"nogil": True, "parallel": parallel, "no_cfunc_wrapper": True, **OPTIONS}
+    return _kept(numba.njit(**options)(copy), copy).compile(signature)
+
+
+def _address(function: Any, arguments: type) -> int:
+    signature = (records.numba_type(arguments),), types.void
+    compiled = _kept(CFunc(function, signature, {}, dict(OPTIONS)), function)
+    compiled.compile()
     return int(compiled.address)
+
+
+def jitted(function: Callable[..., int], *arguments: Operand) -> Value:
+    """In traced code, call a plain Python function of integers."""
+    signature = types.int64(*[types.int64] * len(arguments))
+    values = [integer(argument).ir for argument in arguments]
+    return Value(cpu_target.target_context.compile_internal(builder(), function, signature, values))
 
 
 def routine(arguments: type) -> Callable[[Callable[..., None]], Callable[[], int]]:
@@ -96,9 +121,9 @@ def traced_routine(arguments: type) -> Callable[[Callable[..., None]], Callable[
     def decorate(function: Callable[..., None]) -> Callable[..., int]:
         @functools.cache
         def address(*variant: Hashable) -> int:
-            def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-                with tracing(builder):
-                    function(records.unpack(Value, builder, values[0], arguments), *variant)
+            def generate(context: Any, into: Any, signature: Any, values: Any) -> None:
+                with tracing(into):
+                    function(records.unpack(Value, into, values[0], arguments), *variant)
 
             body = intrinsic(lambda _, values: (types.void(values), generate))
             copy = _renamed(_call_body, function.__name__, variant, {"_body": body})

@@ -1,7 +1,7 @@
 """Move a block of up to four axes between any two layouts and formats."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..activations import ACTIVATIONS
 from ..formats import convert, float_format, stored_type
@@ -20,6 +20,10 @@ class Axes(NamedTuple):
     channels: int
     rows: int
     columns: int
+
+
+def offset(index: Any, strides: Any) -> Any:
+    return sum(i * stride for i, stride in zip(index, strides, strict=True))
 
 
 class Copy(NamedTuple):

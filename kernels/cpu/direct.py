@@ -1,14 +1,15 @@
 """The direct sum of one block: stage its input, sweep tiles over it, finish its output."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .blocks import Extent, Grid, locate
-from .compiler import helper, routine
-from .copy import Axes, Copy
+from ..trace import Cell, Value, constant, loop, maximum, minimum, select, when
+from .blocks import Grid, locate
+from .compiler import traced_routine
+from .copy import Axes, Copy, offset
 from .finish import Finish
 from .launch import MEMO_BYTES, Task
 from .pack import first_panel
-from .records import invoke, read_integer, reader, write
+from .records import call_routine, load_record, store_record
 from .stage import Stage
 from .tiles import SITE_BYTES, TAP_BYTES, Operands, Site, Sweep
 
@@ -54,6 +55,7 @@ class Direct(NamedTuple):
     finishing: int
     clear: int  # a copy that zeroes the staged bytes which tiles read and nothing writes; or 0
     zero: int
+    fills_zeros: int  # whether that leaves the fill in place too
     staged_bytes: int
     sums_bytes: int  # 0 if the sums are made in the output itself
     siting: Siting
@@ -70,105 +72,100 @@ class Direct(NamedTuple):
     depth: int
 
 
-_read_direct, _read_region, _read_stretch = reader(Direct), reader(Region), reader(Stretch)
+def _list_sites(s: Any, region: Any, at: Any, size: Any, sites: Value, count: Cell) -> None:
+    """Append the sites of a block's part in `region`."""
+    top, bottom = maximum(region.top - at.rows, 0), minimum(region.bottom - at.rows, size.rows)
+    left = maximum(region.left - at.columns, 0)
+    columns = minimum(region.right - at.columns, size.columns) - left
+    interleaved = s.period > 0
+    by_pixel = interleaved & s.joins_columns.equals(0)
+    length = select(by_pixel, size.groups, columns * maximum(s.period, 1))
+    x_step, out_step = (select(interleaved, s.size, strides.columns) for strides in (s.x, s.out))
+    for image in loop(0, size.images):
+        for row in loop(top, bottom, s.rows):
+            for column in loop(left, left + select(by_pixel, columns, 1)):
+                x, out = (offset((image, 0, row, column), strides) for strides in (s.x, s.out))
+                for i in loop(0, length, s.lanes):
+                    channel = Cell(constant(0))
+                    with when(interleaved):
+                        channel.value = i % s.period
+                    place = x + i * x_step, channel.value * s.size, out + i * out_step
+                    store_record(sites, Site(*place, length - i, bottom - row), count.value)
+                    count.value += 1
 
 
-@helper
-def _list_sites(s: Siting, region: Region, at: Extent, size: Extent, sites: int, count: int) -> int:
-    """Append the sites of a block's part in `region`, and return the new count."""
-    top, bottom = max(region.top - at.rows, 0), min(region.bottom - at.rows, size.rows)
-    left, right = max(region.left - at.columns, 0), min(region.right - at.columns, size.columns)
-    lines, length, x_step, out_step = 1, right - left, s.x.columns, s.out.columns
-    if s.period:
-        lines, length = (1, length * s.period) if s.joins_columns else (length, size.groups)
-        x_step = out_step = s.size
-    for image in range(size.images):
-        for row in range(top, bottom, s.rows):
-            for column in range(left, left + lines):
-                x = image * s.x.images + row * s.x.rows + column * s.x.columns
-                out = image * s.out.images + row * s.out.rows + column * s.out.columns
-                for i in range(0, length, s.lanes):
-                    weight = i % s.period * s.size if s.period else 0
-                    site = Site(
-                        x + i * x_step, weight, out + i * out_step, length - i, bottom - row
-                    )
-                    write(sites, count, site)
-                    count += 1
-    return count
-
-
-@routine(Task)
-def direct(task: Task) -> None:
-    job = _read_direct(task.details, 0)
-    whole, siting = job.grid.whole, job.siting
-    at, size = locate(job.grid, task.number)
-    channel = at.groups * whole.outputs + at.outputs
-
-    memo, sums = task.scratch - MEMO_BYTES, task.scratch + job.staged_bytes
-    site_ends = sums + job.sums_bytes
-    sites = site_ends + 8 * (job.region_count + 1)
-    if not job.sums_bytes:
-        sums = task.out + at.images * siting.out.images + channel * siting.out.channels
-        sums += at.rows * siting.out.rows + at.columns * siting.out.columns
-
-    # Blocks of one shape share their sites, and in one place their fill too.
-    shape = (size.images * (whole.groups + 1) + size.groups) * (whole.rows + 1) + size.rows
-    shape = shape * (whole.columns + 1) + size.columns
+def _recall(job: Any, scratch: Value, at: Any, size: Any) -> tuple[Value, Value, Value]:
+    """Whether this is the thread's first block, or has its last one's shape, or its place too."""
+    whole, memo = job.grid.whole, scratch - MEMO_BYTES
+    shape = size.images
+    for side, limit in zip(size[2:], whole[2:], strict=True):
+        shape = shape * (limit + 1) + side
     place = at.rows * whole.columns + at.columns
-    same_shape = shape == read_integer(memo, 0)
-    same_place = same_shape and place == read_integer(memo, 1)
-    if job.clear and read_integer(memo, 0) == 0:
-        cells, strides = Axes(1, 1, 1, job.staged_bytes // siting.size), Axes(0, 0, 0, siting.size)
-        invoke(job.clear, Copy(cells, job.zero, Axes(0, 0, 0, 0), task.scratch, strides))
-    write(memo, 0, shape)
-    write(memo, 1, place)
+    last_shape, last_place = load_record(memo, int), load_record(memo, int, 1)
+    store_record(memo, (shape, place))
+    same_shape = shape.equals(last_shape)
+    return last_shape.equals(0), same_shape, same_shape & place.equals(last_place)
 
+
+@traced_routine(Task)
+def direct(task: Any) -> None:
+    job = load_record(task.details, Direct)
+    siting, staged = job.siting, task.scratch
+    at, size = locate(job.grid, task.number)
+    is_first, same_shape, same_place = _recall(job, task.scratch, at, size)
+
+    clears = is_first & job.clear.differs(0)
+    with when(clears):
+        cells, strides = Axes(1, 1, 1, job.staged_bytes // siting.size), Axes(0, 0, 0, siting.size)
+        call_routine(job.clear, Copy(cells, job.zero, Axes(0, 0, 0, 0), staged, strides))
     start = Axes(at.images, at.groups * job.inputs, at.rows, at.columns)
-    extent = Axes(size.images, size.groups * job.inputs, size.rows, size.columns)
-    invoke(
-        job.stage, Stage(job.staging, task.x, task.scratch, start, extent, 1 if same_place else 0)
+    shape = Axes(size.images, size.groups * job.inputs, size.rows, size.columns)
+    has_fill = same_place | (clears & (job.fills_zeros > 0))
+    call_routine(job.stage, Stage(job.staging, task.x, staged, start, shape, has_fill))
+
+    start = start._replace(channels=at.groups * job.grid.whole.outputs + at.outputs)
+    shape = shape._replace(channels=size.groups * size.outputs)
+    sums = select(
+        job.sums_bytes > 0, staged + job.staged_bytes, task.out + offset(start, siting.out)
     )
+    site_ends = staged + job.staged_bytes + job.sums_bytes
+    sites = site_ends + 8 * (job.region_count + 1)
 
     # A tap in zero padding adds nothing, unless its weight is NaN or infinite.
-    skips = job.region_count > 1 and read_integer(task.weights, 0) == 0
-    first_region, end_region = (1, job.region_count) if skips else (0, 1)
-    if not (same_place if skips else same_shape):
-        count = 0
-        write(site_ends, first_region, 0)
-        for index in range(first_region, end_region):
-            count = _list_sites(siting, _read_region(job.regions, index), at, size, sites, count)
-            write(site_ends, index + 1, count)
+    skips = (job.region_count > 1) & load_record(task.weights, int).equals(0)
+    regions = select(skips, 1, 0), select(skips, job.region_count, 1)
+    with when(~select(skips, same_place, same_shape)):
+        count = Cell(constant(0))
+        store_record(site_ends, 0, regions[0])
+        for index in loop(*regions):
+            _list_sites(siting, load_record(job.regions, Region, index), at, size, sites, count)
+            store_record(site_ends, count.value, index + 1)
 
-    groups = 1 if siting.period else size.groups
     weights = first_panel(task.weights) + at.groups * job.group_step.weight
-    for output in range(0, size.outputs, job.width):
+    for output in loop(0, size.outputs, job.width):
         panel = weights + (at.outputs + output) // job.width * job.panel_bytes
         out = sums + output * siting.out.channels
-        for number in range(job.stretch_count):
-            stretch = _read_stretch(job.stretches, number)
-            for index in range(first_region, end_region):
-                region, first = _read_region(job.regions, index), read_integer(site_ends, index)
-                count = read_integer(site_ends, index + 1) - first
-                if count == 0:
-                    continue
+        for number in loop(0, job.stretch_count):
+            stretch = load_record(job.stretches, Stretch, number)
+            for index in loop(*regions):
+                region = load_record(job.regions, Region, index)
+                first, end = (load_record(site_ends, int, index + i) for i in (0, 1))
                 sweep = Sweep(
-                    Operands(task.scratch + stretch.x, panel + stretch.weight, out),
-                    panel + job.bias_offset,
-                    sites + first * SITE_BYTES,
-                    count,
-                    region.taps + stretch.first_unit * region.unit_taps * TAP_BYTES,
-                    stretch.units * region.unit_taps,
-                    1 if number == 0 else 0,
-                    1 if number == job.stretch_count - 1 else 0,
-                    size.outputs - output,
-                    groups,
-                    job.group_step,
-                    job.line_step,
-                    job.depth,
+                    start=Operands(staged + stretch.x, panel + stretch.weight, out),
+                    bias=panel + job.bias_offset,
+                    sites=sites + first * SITE_BYTES,
+                    site_count=end - first,
+                    taps=region.taps + stretch.first_unit * region.unit_taps * TAP_BYTES,
+                    tap_count=stretch.units * region.unit_taps,
+                    is_first=number.equals(0),
+                    is_last=number.equals(job.stretch_count - 1),
+                    channels=size.outputs - output,
+                    groups=select(siting.period > 0, 1, size.groups),
+                    group_step=job.group_step,
+                    line_step=job.line_step,
+                    depth=job.depth,
                 )
-                invoke(job.tile, sweep)
+                with when(end > first):
+                    call_routine(job.tile, sweep)
 
-    if job.finish:
-        start = Axes(at.images, channel, at.rows, at.columns)
-        extent = Axes(size.images, size.groups * size.outputs, size.rows, size.columns)
-        invoke(job.finish, Finish(job.finishing, sums, task.out, start, extent))
+    call_routine(job.finish, Finish(job.finishing, sums, task.out, start, shape))

@@ -1,10 +1,11 @@
 """Turn a block's sums into the result: the activation, then the output's format and layout."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .compiler import routine
-from .copy import Activate, Axes, Copy
-from .records import invoke, reader
+from ..trace import loop, when
+from .compiler import traced_routine
+from .copy import Activate, Axes, Copy, offset
+from .records import call_routine, load_record
 
 
 class Finishing(NamedTuple):
@@ -25,21 +26,16 @@ class Finish(NamedTuple):
     shape: Axes
 
 
-read_finishing = reader(Finishing)
-
-
-@routine(Finish)
-def finish(block: Finish) -> None:
-    finishing = read_finishing(block.finishing, 0)
+@traced_routine(Finish)
+def finish(block: Any) -> None:
+    finishing = load_record(block.finishing, Finishing)
     out, sums, parts = finishing.out, finishing.sums, finishing.parts
-    start, shape = block.start, block.shape
-    if finishing.activate:
-        invoke(finishing.activate, Activate(shape, block.sums, sums, finishing.slope))
-    if finishing.convert:
-        first = block.out + start.images * out.images + start.channels // parts * out.channels
-        first += start.rows * out.rows + start.columns * out.columns
-        pairs = Axes(shape.images, shape.channels // parts, shape.rows, shape.columns)
-        strides = Axes(sums.images, sums.channels * parts, sums.rows, sums.columns)
-        for part in range(parts):
-            source, to = block.sums + part * sums.channels, first + part * finishing.imaginary
-            invoke(finishing.convert, Copy(pairs, source, strides, to, out))
+    with when(finishing.activate.differs(0)):
+        call_routine(finishing.activate, Activate(block.shape, block.sums, sums, finishing.slope))
+    with when(finishing.convert.differs(0)):
+        start, shape = (a._replace(channels=a.channels >> parts - 1) for a in block[-2:])
+        strides = sums._replace(channels=sums.channels * parts)
+        for part in loop(0, parts):
+            source = block.sums + part * sums.channels
+            to = block.out + offset(start, out) + part * finishing.imaginary
+            call_routine(finishing.convert, Copy(shape, source, strides, to, out))

@@ -1,7 +1,6 @@
 """Traced loads and stores at integer addresses. A `count` touches only that many lanes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from llvmlite import ir
 
@@ -81,11 +80,6 @@ def opaque(value: Value) -> Value:
     """Hide a sum from LLVM, which would otherwise hoist its variants out of loops and spill."""
     signature = ir.FunctionType(I64, [I64])
     return Value(builder().asm(signature, "", "=r,0", [value.ir], side_effect=False))
-
-
-def load_fields(address: Value, layout: Any) -> Any:
-    """A flat NamedTuple of 64-bit integers."""
-    return layout(*(load(address + 8 * i, I64) for i in range(len(layout._fields))))
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 from numpy.typing import NDArray
 
-from ..trace import I64
+from ..trace import I64, Operand, Value, builder, integer
+from .memory import load, store
 
 
 @functools.cache
@@ -24,6 +25,7 @@ def numba_type(layout: Any) -> Any:
     return types.BaseTuple.from_types(members, layout) if members else types.int64
 
 
+@functools.cache
 def size_of(layout: Any) -> int:
     return sum(size_of(member) for member in _members(layout)) or 8
 
@@ -37,7 +39,7 @@ def unpack(wrap: Callable[..., Any], builder: ir.IRBuilder, value: ir.Value, lay
     return layout(*fields) if fields else wrap(value)
 
 
-def _flatten(record: Any) -> Iterator[int]:
+def _flatten(record: Any) -> Iterator[Any]:
     for field in record:
         if isinstance(field, tuple):
             yield from _flatten(field)
@@ -56,6 +58,46 @@ class Tables:
         values = table if isinstance(table, np.ndarray) else list(_flatten(table))
         self._arrays.append(np.ascontiguousarray(values, np.int64))
         return self._arrays[-1].ctypes.data
+
+
+def load_record(address: Value, layout: Any, index: Operand = 0) -> Any:
+    """In traced code, one of an array of `layout`, which may be plain `int`."""
+    if isinstance(index, Value) or index:
+        address += index * size_of(layout)
+    fields = []
+    for member in _members(layout):
+        fields.append(load_record(address, member))
+        address += size_of(member)
+    return layout(*fields) if fields else load(address, I64)
+
+
+def store_record(address: Value, record: Any, index: Operand = 0) -> None:
+    """In traced code, store one of an array of records or integers."""
+    words = [_word(field) for field in _flatten([record])]
+    for offset, word in enumerate(words):
+        store(address + (index * len(words) + offset) * 8, word)
+
+
+def call_routine(address: Operand, arguments: Any) -> None:
+    """In traced code, call the routine at `address`."""
+    values = _pack(arguments, type(arguments))
+    function = ir.FunctionType(ir.IntType(8).as_pointer(), [values.type])
+    builder().call(builder().inttoptr(integer(address).ir, function.as_pointer()), [values])
+
+
+def _word(field: Operand) -> Value:
+    value = integer(field)
+    return value if value.element == I64 else value.cast("zext", I64)
+
+
+def _pack(record: Any, layout: Any) -> ir.Value:
+    """The LLVM value that Numba uses for a record."""
+    members = _members(layout)
+    if not members:
+        return _word(record).ir
+    fields = [_pack(field, member) for field, member in zip(record, members, strict=True)]
+    pack = cgutils.pack_array if len(set(members)) == 1 else cgutils.make_anonymous_struct
+    return pack(builder(), fields)
 
 
 def _pointer(context: Any, builder: ir.IRBuilder, address: ir.Value, record: Any) -> ir.Value:

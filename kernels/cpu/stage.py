@@ -3,12 +3,14 @@
 A complex channel becomes two real ones, the real part first.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from ..padding import FILLED, source_index
-from .compiler import helper, routine
+from ..trace import Cell, Value, branches, constant, loop, loop_while, minimum, select, when
+from .compiler import jitted, traced_routine
 from .copy import Axes, Copy
-from .records import invoke, reader
+from .records import call_routine, load_record
 
 
 class Run(NamedTuple):
@@ -51,79 +53,71 @@ class Stage(NamedTuple):
     keep_fill: int  # whether the scratch already holds this block's fill values
 
 
-_read_staging, _read_run = reader(Staging), reader(Run)
+class _Segment(NamedTuple):
+    """Cells that one strided read fills."""
+
+    cell: Value
+    count: Value
+    source: Value  # an index, or FILLED
+    step: Value
 
 
-@helper
-def _segment(axis: Axis, position: int, cells: int) -> tuple[int, int, int]:
-    """(index, step, count) of the longest stretch from `position` that is one strided read."""
-    first = source_index(position, axis.size, axis.mode)
-    if 0 <= position < axis.size:
-        return first, axis.step, min(cells, (axis.size - 1 - first) // axis.step + 1)
-    count, step = 1, 0
-    while count < cells:
-        position += axis.step
-        if 0 <= position < axis.size:
-            break
-        index = source_index(position, axis.size, axis.mode)
-        if count == 1:
-            step = index - first
-        if index != first + count * step:
-            break
-        count += 1
-    return first, step, count
+def _is_inside(axis: Any, position: Value) -> Value:
+    return (position >= 0) & (position < axis.size)
 
 
-@helper
-def _stage_rows(
-    staging: Staging, block: Stage, row: int, row_step: int, rows: int, row_cell: int
-) -> None:
-    axis, source, staged, parts = staging.columns, staging.source, staging.staged, staging.parts
-    x = block.x + block.start.images * source.images + row * source.rows
-    x += block.start.channels // parts * source.channels
-    to_strides = Axes(staged.images, staged.channels * parts, staged.rows, staged.columns)
-    for index in range(axis.run_count):
-        run = _read_run(axis.runs, index)
-        position = run.position + block.start.columns * axis.stride
-        cell, end = run.cell, run.cell + (block.shape.columns - 1) * axis.advance + 1 + run.extra
-        while cell < end:
-            column, step, count = _segment(axis, position, end - cell)
-            if row == FILLED and axis.fill == staging.rows.fill:
-                count = end - cell
-            shape = Axes(block.shape.images, block.shape.channels // parts, rows, count)
-            for part in range(parts):
-                mover, strides = staging.move, Axes(0, 0, 0, 0)
-                if row == FILLED or column == FILLED:
-                    if block.keep_fill:
-                        break
-                    origin = (axis.fill if column == FILLED else staging.rows.fill) + 8 * part
-                elif part and not staging.imaginary:
-                    origin = staging.zero
-                else:
-                    mover = staging.convert
-                    origin = x + column * source.columns + part * staging.imaginary
-                    strides = Axes(
-                        source.images,
-                        source.channels,
-                        row_step * source.rows,
-                        step * source.columns,
-                    )
-                to = block.scratch + row_cell * staged.rows + cell * staged.columns
-                invoke(mover, Copy(shape, origin, strides, to + part * staged.channels, to_strides))
-            position += count * axis.step
-            cell += count
+def _segment(axis: Any, position: Value, cell: Value, most: Value) -> _Segment:
+    first, step, count = Cell(position), Cell(axis.step), Cell(axis.size - position)
+    for inside in branches(_is_inside(axis, position)):
+        if inside:
+            with when(axis.step > 1):
+                count.value = (count.value - 1) // axis.step + 1
+            continue
+        count.value, limit = constant(0), Cell(most)
+        for _ in loop_while(lambda: count.value < limit.value):  # noqa: B023
+            at = position + count.value * axis.step
+            index = jitted(source_index, at, axis.size, axis.mode)
+            first.value = select(count.value.equals(0), index, first.value)
+            step.value = select(count.value <= 1, index - first.value, step.value)
+            follows = ~_is_inside(axis, at) & index.equals(first.value + count.value * step.value)
+            limit.value = select(follows, limit.value, 0)
+            count.value += select(follows, 1, 0)
+    return _Segment(cell, minimum(count.value, most), first.value, step.value)
 
 
-@routine(Stage)
-def stage(block: Stage) -> None:
-    staging = _read_staging(block.staging, 0)
-    axis = staging.rows
-    for index in range(axis.run_count):
-        run = _read_run(axis.runs, index)
-        position = run.position + block.start.rows * axis.stride
-        cell, end = run.cell, run.cell + (block.shape.rows - 1) * axis.advance + 1 + run.extra
-        while cell < end:
-            row, step, count = _segment(axis, position, end - cell)
-            _stage_rows(staging, block, row, step, count, cell)
-            position += count * axis.step
-            cell += count
+def _segments(axis: Any, first_output: Value, outputs: Value) -> Iterator[_Segment]:
+    for index in loop(0, axis.run_count):
+        run = load_record(axis.runs, Run, index)
+        done, cells = Cell(constant(0)), (outputs - 1) * axis.advance + 1 + run.extra
+        for _ in loop_while(lambda: done.value < cells):  # noqa: B023
+            position = run.position + first_output * axis.stride + done.value * axis.step
+            segment = _segment(axis, position, run.cell + done.value, cells - done.value)
+            yield segment
+            done.value += segment.count
+
+
+@traced_routine(Stage)
+def stage(block: Any) -> None:
+    staging = load_record(block.staging, Staging)
+    source, staged, parts = staging.source, staging.staged, staging.parts
+    first_channel, channels = block.start.channels >> parts - 1, block.shape.channels >> parts - 1
+    x = block.x + block.start.images * source.images + first_channel * source.channels
+    for rows in _segments(staging.rows, block.start.rows, block.shape.rows):
+        for columns in _segments(staging.columns, block.start.columns, block.shape.columns):
+            # Rows are padded first, so a corner holds the columns' fill.
+            fill = select(columns.source.equals(FILLED), staging.columns.fill, staging.rows.fill)
+            is_filled = rows.source.equals(FILLED) | columns.source.equals(FILLED)
+            origin = x + rows.source * source.rows + columns.source * source.columns
+            strides = (*source[:2], rows.step * source.rows, columns.step * source.columns)
+            to = block.scratch + rows.cell * staged.rows + columns.cell * staged.columns
+            for part in loop(0, select(is_filled & (block.keep_fill > 0), 0, parts)):
+                is_constant = is_filled | (part > staging.imaginary)
+                value = select(is_filled, fill + 8 * part, staging.zero)
+                piece = Copy(
+                    Axes(block.shape.images, channels, rows.count, columns.count),
+                    select(is_constant, value, origin + part * staging.imaginary),
+                    Axes(*(select(is_constant, 0, stride) for stride in strides)),
+                    to + part * staged.channels,
+                    staged._replace(channels=staged.channels * parts),
+                )
+                call_routine(select(is_constant, staging.move, staging.convert), piece)

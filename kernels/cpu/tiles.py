@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ..trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, when
 from . import target
 from .compiler import traced_routine
-from .memory import broadcast, load, load_fields, opaque, store
-from .records import size_of
+from .memory import broadcast, load, opaque, store
+from .records import load_record, size_of
 
 
 class Tap(NamedTuple):
@@ -82,7 +82,7 @@ def _groups(sweep: Any) -> Iterator[tuple[Operands, Value]]:
 
 def _taps(sweep: Any) -> Iterator[Any]:
     for address in loop(sweep.taps, sweep.taps + sweep.tap_count * TAP_BYTES, TAP_BYTES):
-        yield load_fields(address, Tap)
+        yield load_record(address, Tap)
 
 
 def _add_partial(sweep: Any, address: Value, partial: Value, bias: Value, count: Value) -> None:
@@ -106,7 +106,7 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
     def tile(start: Any, bias: Value, first: Value, height: int) -> None:
         left = sweep.site_count - first
         places = [sweep.sites + (first + minimum(left - 1, i)) * SITE_BYTES for i in range(height)]
-        windows = [opaque(start.x + load_fields(place, Site).x) for place in places]
+        windows = [opaque(start.x + load_record(place, Site).x) for place in places]
         sums = [[Cell(constant(0, real, lanes)) for _ in range(width)] for _ in places]
         for tap in _taps(sweep):
             row = start.weight + tap.weight
@@ -118,7 +118,7 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
                 sums[i][j].value = fma(xs[i], weights[j], sums[i][j].value)
         for i, place in enumerate(places):
             with when(left > i):
-                site = load_fields(place, Site)
+                site = load_record(place, Site)
                 for j in range(width):
                     with when(sweep.channels > j * span):
                         count = sweep.channels - j * span if channel_vectors else site.lanes
@@ -158,7 +158,7 @@ def column_tile(sweep: Any, size: int, weight_vectors: bool, tall: bool, rest: i
 
     for start, bias in _groups(sweep):
         for place in loop(sweep.sites, sweep.sites + sweep.site_count * SITE_BYTES, SITE_BYTES):
-            site = load_fields(place, Site)
+            site = load_record(place, Site)
             sums = [Cell(constant(0, real, lanes)) for _ in range(COLUMN_ROWS)]
             for tap in _taps(sweep):
                 x, weights = start.x + site.x + tap.x, start.weight + site.weight + tap.weight
