@@ -1,5 +1,6 @@
 """The table of types: what a call computes in, and what it returns."""
 
+import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,11 +39,37 @@ def check(name: str, dtype: DType) -> DType:
     return dtype
 
 
-def requested(value: Any) -> DType:
+def named(name: str) -> DType:
+    """NumPy's type of this name. Its bfloat16 comes from another package."""
+    if name != "bfloat16":
+        return np.dtype(name)
     try:
-        dtype = np.dtype(value)
+        import ml_dtypes
+    except ImportError:
+        raise ImportError("bfloat16 needs a package: pip install ml_dtypes") from None
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+@functools.cache
+def of_torch(name: str, dtype: Any) -> DType:
+    try:
+        return check(name, named(str(dtype).removeprefix("torch.")))
+    except TypeError:
+        raise TypeError(f"{name} has type {dtype}; the supported types are {_SUPPORTED}") from None
+
+
+def parse(value: Any) -> DType:
+    """A type as NumPy, JAX or PyTorch names it."""
+    if type(value).__module__ == "torch":
+        return of_torch("dtype", value)
+    try:
+        return named(value) if isinstance(value, str) else np.dtype(value)
     except TypeError:
         raise TypeError(f"dtype must be a NumPy type, got {value!r}") from None
+
+
+def requested(value: Any) -> DType:
+    dtype = parse(value)
     if kind(dtype) in "b?":
         raise TypeError(f"dtype must be an integer, floating or complex type, got {dtype}")
     return native(dtype)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import threads
-from .arrays import as_array, check_writable, detached
+from .arrays import NUMPY, accept, as_array, detached, overlap
 from .dispatch import dispatch
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, parse_options
 from .problem import Spec, check_allocation, describe
@@ -18,7 +18,7 @@ CACHED_PLANS = 256
 
 
 def conv2d(
-    x: ArrayLike,
+    x: Any,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
     stride: PairLike = 1,
@@ -58,8 +58,9 @@ def conv2d(
         stream: the CUDA stream to run on.
         out: an array of the result's shape and type, which is filled and returned.
     """
+    origin, given = NUMPY, out
     if type(x) is not np.ndarray:
-        x = as_array("x", x)
+        x, origin = accept("x", x)
     if type(weight) is not np.ndarray:
         weight = as_array("weight", weight)
     if bias is not None and type(bias) is not np.ndarray:
@@ -67,14 +68,14 @@ def conv2d(
     if stream is not None:
         raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
     if out is not None:
-        check_writable(out)
-        if np.may_share_memory(x, out):
+        out = origin.writable(out)
+        if overlap(x, out):
             x = detached(x)
 
     arrays = (
         x.shape, x.dtype, x.strides, weight.shape, weight.dtype,
         None if bias is None else (bias.shape, bias.dtype),
-        None if out is None else (out.shape, out.dtype, out.strides),
+        origin.channels_last if out is None else (out.shape, out.dtype, out.strides),
     )  # fmt: skip
     # Spelled out twice, since unpacking a tuple of them costs a tenth of a small call.
     try:
@@ -96,9 +97,9 @@ def conv2d(
     problem = schedule.problem
     prepared = schedule.prepare(*real_weights(problem, weight, bias))
     if out is None:
-        out = np.empty(problem.out_shape, problem.out.dtype)
+        out = origin.empty(problem.out_shape, problem.out.dtype)
     schedule.run(x, prepared, out)
-    return out
+    return origin.wrap(out) if given is None else given
 
 
 def _is_plain(value: Any) -> bool:
@@ -118,8 +119,8 @@ def _schedule(arrays: Any, thread_count: int, *options: Any) -> Schedule:
 
 @lru_cache(CACHED_PLANS)
 def _schedule_for(arrays: Any, thread_count: int, options: Any) -> Schedule:
-    bias, out = (given and Spec(*given) for given in arrays[5:])
-    problem = describe(Spec(*arrays[:3]), Spec(*arrays[3:5]), bias, options, out)
+    bias, out = (Spec(*given) if type(given) is tuple else None for given in arrays[5:])
+    problem = describe(Spec(*arrays[:3]), Spec(*arrays[3:5]), bias, options, out, arrays[6] is True)
     if out is None:
         check_allocation(problem.out_shape, problem.out.dtype)
     return dispatch(problem, thread_count)

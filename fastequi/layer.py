@@ -1,4 +1,4 @@
-"""`Conv2d`, which prepares its weights once, and the `Plan` that it makes for each kind of input."""
+"""`Conv2d`, which prepares its weights once, and its `Plan` for each kind of input."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import threads
-from .arrays import Array, as_array, check_writable, detached, spec
+from . import dtypes, threads
+from .arrays import Array, accept, as_array, detached, overlap, spec
 from .dispatch import dispatch
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, integer, parse_options
 from .problem import Spec, check_allocation, check_weights, describe
@@ -26,7 +26,7 @@ class Plan:
         self.out_shape, self.out_dtype = schedule.problem.out_shape, schedule.problem.out.dtype
         self._schedule, self._prepared, self._run = schedule, prepared, schedule.run
 
-    def __call__(self, x: Array, out: Array) -> Array:
+    def __call__(self, x: Any, out: Any) -> Any:
         """Fill and return `out`. Both arrays are C-contiguous, and they do not overlap."""
         if not (
             type(x) is type(out) is np.ndarray
@@ -37,12 +37,21 @@ class Plan:
             and x.flags.c_contiguous
             and out.flags.carray
         ):
-            _check_planned("x", x, self.x_shape, self.x_dtype)
-            _check_planned("out", out, self.out_shape, self.out_dtype)
-            check_writable(out)
-        if np.may_share_memory(x, out):
-            raise ValueError("out overlaps x; a plan needs separate arrays, or call the layer")
+            return self._call_checked(x, out)
+        if x is out or not (x.flags.owndata and out.flags.owndata):
+            _check_apart(x, out)
         self._run(x, self._prepared, out)
+        return out
+
+    def _call_checked(self, x: Any, out: Any) -> Any:
+        if isinstance(x, list | tuple):
+            raise TypeError(f"x must be an array for a plan, got {type(x).__name__}")
+        x, origin = accept("x", x)
+        y = origin.writable(out)
+        _check_planned("x", x, self.x_shape, self.x_dtype)
+        _check_planned("out", y, self.out_shape, self.out_dtype)
+        _check_apart(x, y)
+        self._run(x, self._prepared, y)
         return out
 
     def __repr__(self) -> str:
@@ -63,15 +72,17 @@ class Plan:
 
 
 def _check_planned(name: str, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"{name} must be a NumPy array, got {type(array).__name__}")
-    as_array(name, array)
     if array.shape != shape:
         raise ValueError(f"{name} must have the planned shape {shape}, got {array.shape}")
     if array.dtype != dtype:
         raise TypeError(f"{name} must have the planned type {dtype}, got {array.dtype}")
     if not array.flags.c_contiguous:
         raise ValueError(f"{name} must be C-contiguous for a plan; the layer takes any strides")
+
+
+def _check_apart(x: Any, out: Any) -> None:
+    if np.may_share_memory(x, out):
+        raise ValueError("out overlaps x; a plan needs separate arrays, or call the layer")
 
 
 def _frozen_copy(name: str, value: ArrayLike) -> Array:
@@ -125,34 +136,48 @@ class Conv2d:
         """The layer's read-only copy."""
         return self._bias
 
-    def __call__(self, x: ArrayLike, out: Any = None, stream: Any = None) -> Any:
-        if type(x) is not np.ndarray:
-            x = as_array("x", x)
-        if stream is not None:
-            raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
+    def __call__(self, x: Any, out: Any = None, stream: Any = None) -> Any:
+        if type(x) is not np.ndarray or stream is not None:
+            return self._call_any(x, out, stream)
         if out is None:
             key: Any = x.shape, x.dtype, x.strides, threads.count
             plan = self._plans.get(key) or self._plan(key, spec(x), None)
             out = np.empty(plan.out_shape, plan.out_dtype)
-        else:
-            check_writable(out)
-            if np.may_share_memory(x, out):
-                x = detached(x)
+        elif type(out) is np.ndarray and out.flags.writeable and not overlap(x, out):
             key = x.shape, x.dtype, x.strides, threads.count, out.shape, out.dtype, out.strides
             plan = self._plans.get(key) or self._plan(key, spec(x), spec(out))
+        else:
+            return self._call_any(x, out, stream)
         plan._run(x, plan._prepared, out)
         return out
+
+    def _call_any(self, x: Any, out: Any, stream: Any) -> Any:
+        """The whole of a call; `__call__` is its shortcut for plain NumPy arrays."""
+        x, origin = accept("x", x)
+        if stream is not None:
+            raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
+        if out is None:
+            key: Any = x.shape, x.dtype, x.strides, threads.count, origin.channels_last
+            plan = self._plans.get(key) or self._plan(key, spec(x), None, origin.channels_last)
+            y = origin.empty(plan.out_shape, plan.out_dtype)
+        else:
+            y = origin.writable(out)
+            x = detached(x) if overlap(x, y) else x
+            key = x.shape, x.dtype, x.strides, threads.count, y.shape, y.dtype, y.strides
+            plan = self._plans.get(key) or self._plan(key, spec(x), spec(y))
+        plan._run(x, plan._prepared, y)
+        return origin.wrap(y) if out is None else out
 
     def plan(self, shape: Sequence[int], dtype: DTypeLike) -> Plan:
         """The plan for C-contiguous inputs of this shape and type."""
         if not isinstance(shape, tuple | list):
             raise TypeError(f"shape must be a tuple such as x.shape, got {type(shape).__name__}")
-        x = Spec(tuple(integer("shape", size, 0) for size in shape), np.dtype(dtype))
+        x = Spec(tuple(integer("shape", size, 0) for size in shape), dtypes.parse(dtype))
         key = x, threads.count
         return self._plans.get(key) or self._plan(key, x, None)
 
-    def _plan(self, key: Hashable, x: Spec, out: Spec | None) -> Plan:
-        problem = describe(x, *self._specs, self._options, out)
+    def _plan(self, key: Hashable, x: Spec, out: Spec | None, channels_last: bool = False) -> Plan:
+        problem = describe(x, *self._specs, self._options, out, channels_last)
         if out is None and x.strides is not None:
             check_allocation(problem.out_shape, problem.out.dtype)
         schedule = dispatch(problem, threads.count)

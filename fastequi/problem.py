@@ -113,7 +113,8 @@ def check_weights(weight: Spec, bias: Spec | None, options: Options) -> None:
     if len(weight.shape) == 4:
         if weight.shape[0] % options.groups:
             raise ValueError(
-                f"groups={options.groups} must divide the weight's {weight.shape[0]} output channels"
+                f"groups={options.groups} must divide the weight's {weight.shape[0]} "
+                "output channels"
             )
         _check_bias(bias, weight.shape[0])
 
@@ -127,8 +128,14 @@ def _check_bias(bias: Spec | None, channels: int) -> None:
 
 
 def describe(
-    x: Spec, weight: Spec, bias: Spec | None, options: Options, out: Spec | None
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    options: Options,
+    out: Spec | None,
+    channels_last: bool = False,
 ) -> Problem:
+    """`channels_last` is `arrays.Origin`'s, and gives the strides of a result that has no `out`."""
     check_weights(weight, bias, options)
     shares_kernel, groups = len(weight.shape) == 2, options.groups
     expected = None if shares_kernel else weight.shape[1] * groups
@@ -160,6 +167,8 @@ def describe(
     result = Axes(image.images, channels, rows.outputs, columns.outputs)
     result_axes = geometry.arrangement(max(len(x.shape), 2 if shares_kernel else 3), options.layout)
     out = check_out(out, result_axes.pick(result), types.result)
+    if channels_last and out.strides is None:
+        out = with_channels_last(out)
     return Problem(
         view(x, arranged),
         view(out, result_axes),
@@ -172,6 +181,12 @@ def describe(
         types,
         options,
     )
+
+
+def with_channels_last(array: Spec) -> Spec:
+    """A four-axis array whose second axis is the fastest in memory."""
+    strides = geometry.arrangement(4, "NHWC").contiguous_strides
+    return array._replace(strides=tuple(strides(Axes(*array.shape), array.dtype.itemsize)))
 
 
 def view(array: Spec, arranged: geometry.Arrangement) -> View:

@@ -1,4 +1,4 @@
-"""What the dispatcher deals in: algorithms propose, and the cheapest proposal becomes a schedule."""
+"""What the dispatcher deals in: algorithms propose, and the cheapest becomes a schedule."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass

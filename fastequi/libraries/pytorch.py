@@ -1,0 +1,83 @@
+"""PyTorch tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import dtypes
+from ..arrays import Origin, wrong_out
+from ..dtypes import DType
+
+
+class _OnHost(Origin):
+    name = "a PyTorch tensor on the CPU"
+
+    def __init__(self, channels_last: bool) -> None:
+        self.channels_last = channels_last
+
+    def view(self, name: str, value: Any) -> Any:
+        return _through(np.from_dlpack, _readable(name, value))
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        if self.channels_last and len(shape) == 4:
+            return np.empty((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+        return np.empty(shape, dtype)
+
+    def writable(self, out: Any) -> Any:
+        if not (isinstance(out, torch.Tensor) and out.is_cpu):
+            raise wrong_out(self, out)
+        return _through(torch.Tensor.numpy, _written(out))  # NumPy 1's DLPack views are read-only
+
+    def wrap(self, result: Any) -> Any:
+        if result.dtype.kind == "V":
+            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(result)
+
+
+_ON_HOST = _OnHost(False), _OnHost(True)
+
+
+def origin_of(name: str, tensor: Any) -> Origin:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be an array, got {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got {tensor.layout}; use .to_dense()")
+    channels_last = not tensor.is_contiguous() and tensor.is_contiguous(
+        memory_format=torch.channels_last
+    )
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} is on device {tensor.device}; move it to 'cpu' or 'cuda'")
+    return _ON_HOST[channels_last]
+
+
+def _through(export: Any, tensor: torch.Tensor) -> Any:
+    if tensor.dtype is torch.bfloat16:
+        return export(tensor.view(torch.int16)).view(dtypes.named("bfloat16"))
+    return export(tensor)
+
+
+def _detached(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    dtypes.of_torch(name, tensor.dtype)
+    if not tensor.requires_grad:
+        return tensor
+    if torch.is_grad_enabled():
+        raise TypeError(
+            f"{name} requires a gradient, which this call would lose; use fastequi.torch, "
+            f"torch.no_grad() or {name}.detach()"
+        )
+    return tensor.detach()
+
+
+def _readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    tensor = _detached(name, tensor)
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+
+
+def _written(out: torch.Tensor) -> torch.Tensor:
+    origin_of("out", out)
+    if out.is_conj() or out.is_neg():
+        raise ValueError("out is a lazily conjugated or negated view; pass a plain tensor")
+    detached = _detached("out", out)
+    torch.autograd.graph.increment_version(out)  # or a graph that saved it would go wrong silently
+    return detached
