@@ -1,0 +1,1 @@
+"""Benchmarks on pytest-benchmark. docs/speed.md says how to run them."""
