@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,19 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """The most threads that one call uses; at first Numba's `NUMBA_NUM_THREADS`."""
     return count
+
+
+_is_single = ContextVar("is_single", default=False)
+
+
+@contextlib.contextmanager
+def single() -> Iterator[None]:
+    """Keep the calling thread's jobs on that thread, for a caller that fills the cores itself."""
+    token = _is_single.set(True)
+    try:
+        yield
+    finally:
+        _is_single.reset(token)
 
 
 def _was_forked() -> bool:
@@ -92,7 +106,7 @@ def launcher(job: launch.Job, address: int, threads: int) -> Callable[[Any, Any,
 
     def run(x: Any, weights: Any, out: Any) -> None:
         used = min(threads, count)
-        if used == 1:
+        if used == 1 or _is_single.get():
             serial(x, weights, out)
         elif layer() == "pool":
             _run_on_pool(job, address, used, x, weights, out)
