@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import threads
-from .arrays import NUMPY, accept, as_array, detached, overlap
+from .arrays import NUMPY, accept, as_array, detached, is_chunked, overlap
 from .dispatch import dispatch
+from .layer import Conv2d
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, parse_options
 from .problem import Spec, check_allocation, describe
 from .schedule import Schedule
@@ -60,6 +61,12 @@ def conv2d(
     """
     origin, given = NUMPY, out
     if type(x) is not np.ndarray:
+        if is_chunked(x):  # lazy, so it needs a layer's copy of the weights
+            return Conv2d(
+                weight, bias, stride, padding, dilation, groups, padding_mode=padding_mode,
+                fill=fill, activation=activation, layout=layout, flip=flip, dtype=dtype,
+                exact=exact, device=device,
+            )(x, out, stream)  # fmt: skip
         x, origin = accept("x", x)
     if type(weight) is not np.ndarray:
         weight = as_array("weight", weight)

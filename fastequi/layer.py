@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import dtypes, threads
-from .arrays import Array, accept, as_array, detached, overlap, spec
+from .arrays import Array, accept, as_array, detached, is_chunked, overlap, spec
 from .dispatch import dispatch
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, integer, parse_options
 from .problem import Spec, check_allocation, check_weights, describe
@@ -153,6 +153,10 @@ class Conv2d:
 
     def _call_any(self, x: Any, out: Any, stream: Any) -> Any:
         """The whole of a call; `__call__` is its shortcut for plain NumPy arrays."""
+        if is_chunked(x):
+            from .chunked import convolve
+
+            return convolve(self, x, out, stream)
         x, origin = accept("x", x)
         if stream is not None:
             raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
