@@ -1,14 +1,18 @@
 """The direct sum, in four arrangements of one task. They differ in what a vector's lanes hold."""
 
+import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
+
+import numpy as np
 
 from .. import threads, weights
 from ..kernels.cpu import launch, target, tiles
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
-from ..kernels.cpu.direct import Direct, Siting, direct
+from ..kernels.cpu.direct import STREAMS_BYTES, Ahead, Direct, Siting, direct
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
@@ -16,7 +20,7 @@ from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ..kernels.cpu.tiles import COLUMN_ROWS, SITE_BYTES, Operands
 from ..problem import Problem
 from ..schedule import Declined, Schedule
-from . import staging, taps
+from . import footprints, staging, taps
 from .blocking import Cost, ceil_div, choose_blocks, round_up
 from .packing import Panels, packer
 from .staging import Line
@@ -49,7 +53,6 @@ class _DirectSum(ABC):
     period = 0  # see `Siting`
     joins_columns = False
     depth = 1  # see `Sweep`
-    skipped: tuple[list[tuple[taps.Band, taps.Band]], float] = ([], 1.0)
     may_skip = False
 
     def __init__(self, problem: Problem, available: int) -> None:
@@ -80,6 +83,14 @@ class _DirectSum(ABC):
     @abstractmethod
     def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
         """The time that tiles take on one block."""
+
+    def tiles(self, block: Extent) -> float:
+        """How many tiles one panel's partial sum takes."""
+        return self.sites(block)
+
+    def regions(self, block: Extent) -> list[tuple[taps.Band, taps.Band]]:
+        """The regions that skip taps in zero padding; none if that does not pay."""
+        return []
 
     def grain(self) -> Extent:
         outputs = math.lcm(self.width, 1 + self.problem.types.is_complex)
@@ -137,7 +148,7 @@ class _DirectSum(ABC):
         spill = math.log(max(1, layout.scratch_bytes / L1_BYTES), L2_BYTES / L1_BYTES)
         weight_bytes = block.groups * block.outputs * self.problem.taps * self.size
         cycles = (
-            copying * (1 + min(spill, 1)) + self.sweep_cycles(block, layout) + weight_bytes / 32
+            copying * (1 + min(spill, 1)) + self.sweep_cycles(block, layout) + weight_bytes / 24
         )
         touched = layout.scratch_bytes
         if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):
@@ -160,6 +171,31 @@ class _DirectSum(ABC):
     def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
         return Operands(0, 0, sums.channels * (self.lanes if self.across_channels else 1))
 
+    def ahead(self, tables: Tables, layout: _Layout, panels: Panels) -> Ahead:
+        problem, block = self.problem, self.blocking.block
+        x, out, parts = problem.x, problem.out, 1 + problem.types.is_complex
+        channels = x.shape.channels // problem.groups
+        steps = x.strides.rows * problem.rows.stride, x.strides.columns * problem.columns.stride
+        x_step = Extent(0, x.strides.images, channels * x.strides.channels, *steps)
+        across = out.strides.channels // parts
+        out_step = Extent(across, out.strides.images, problem.outputs * across, *out.strides[2:])
+
+        sweep = self.tiles(block) * (1 if self.period else block.groups)
+        task = sweep * ceil_div(block.outputs, self.width) * self.partials
+        streams = [footprints.NOTHING] * 3
+        cached = L2_BYTES * self.blocking.threads
+        if (math.prod(x.shape) + math.prod(out.shape)) * self.size > cached:
+            indices = [np.arange(block.images), np.arange(block.groups * channels)]
+            indices += map(footprints.positions, layout.lines)
+            streams[0] = footprints.footprint(tables, indices, x.strides, task)
+            shape = layout.sums_shape._replace(channels=layout.sums_shape.channels // parts)
+            streams[1] = footprints.footprint(tables, [*map(np.arange, shape)], out.strides, task)
+        if problem.outputs > 1 and panels.group_bytes > L2_BYTES / 2:
+            lines = np.arange(0, panels.panel_bytes // self.partials, LINE_BYTES)
+            streams[2] = footprints.footprint(tables, [lines], [1], sweep)
+        count = max((i + 1 for i, stream in enumerate(streams) if stream.end), default=0)
+        return Ahead(count, *streams, x_step, out_step)  # type: ignore[call-arg]
+
     def compile(self) -> None:
         self.tile()
         packer(self.panels(), self.available)
@@ -177,7 +213,12 @@ class _DirectSum(ABC):
         if self.depth > 1:
             everything = everything[0]._replace(taps=range(1)), everything[1]
         regions, stretches = taps.tap_tables(
-            tables, problem, [everything, *self.skipped[0]], layout.lines, staged, panels.row_bytes
+            tables,
+            problem,
+            [everything, *self.regions(block)],
+            layout.lines,
+            staged,
+            panels.row_bytes,
         )
         slides, types, sum_type = (problem.rows, problem.columns), problem.types, problem.sum_type
         details = Direct(
@@ -217,8 +258,9 @@ class _DirectSum(ABC):
             ),
             self.line_step(between, sums, panels),
             self.depth,
+            self.ahead(tables, layout, panels),
         )
-        scratch_bytes = layout.scratch_bytes + 8 * (len(regions) + 1)
+        scratch_bytes = layout.scratch_bytes + STREAMS_BYTES + 8 * (len(regions) + 1)
         job = launch.make_job(direct(), tables.add(details), tasks, scratch_bytes)
         address = tables.add(job)
         return Schedule(
@@ -242,18 +284,29 @@ class _OuterTiles(_DirectSum):
     def tile(self) -> int:
         return tiles.outer_tile(self.size, self.across_channels, self.tile_width)
 
-    def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
-        heights = tiles.tile_heights(tiles.sites_per_tile(self.across_channels, self.tile_width))
-        whole, rest = divmod(layout.sites, heights[0])
-        last = min(height for height in heights if height >= rest)
-        sweep = whole * self.tile_cycles(heights[0]) + (rest > 0) * self.tile_cycles(last)
-        return block.groups * ceil_div(block.outputs, self.width) * (sweep + 50 * self.partials)
+    @functools.cached_property
+    def heights(self) -> list[int]:
+        return tiles.tile_heights(tiles.sites_per_tile(self.across_channels, self.tile_width))
 
-    def tile_cycles(self, height: int) -> float:
+    def tiles(self, block: Extent) -> float:
+        return self.sites(block) / self.heights[0]
+
+    def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
+        return block.groups * ceil_div(block.outputs, self.width) * self.panel_cycles(block)
+
+    def panel_cycles(self, block: Extent) -> float:
+        return self.list_cycles(self.sites(block), self.problem.taps)
+
+    def list_cycles(self, sites: int, taps: float) -> float:
+        whole, rest = divmod(sites, self.heights[0])
+        last = min(height for height in self.heights if height >= rest)
+        cycles = whole * self.tile_cycles(self.heights[0], taps) + 50 * self.partials
+        return cycles + (rest > 0) * self.tile_cycles(last, taps)
+
+    def tile_cycles(self, height: int, taps: float) -> float:
         sums = height * self.tile_width
-        loads = height * (1 if self.across_channels else 2) + self.tile_width + 1  # unaligned: two
-        step = max(sums / 2, loads / 2, 4)
-        return step * self.problem.taps * self.skipped[1] + (1.5 * sums + 20) * self.partials
+        loads = height * (1 if self.across_channels else 2) + self.tile_width + 2  # unaligned: two
+        return max(sums / 2, loads / 2, 4) * taps + (1.5 * sums + 20) * self.partials
 
 
 class ChannelVectors(_OuterTiles):
@@ -269,7 +322,26 @@ class ChannelVectors(_OuterTiles):
         self.tile_width = min(widths, key=lambda width: (round_up(vectors, width), -width))
         self.width = self.tile_width * self.lanes
         self.stages_interleaved = problem.x.is_interleaved
-        self.may_skip, self.skipped = taps.may_skip_padding(problem), taps.skipping(problem)
+        self.may_skip, self.bands = taps.may_skip_padding(problem), taps.skipping(problem)
+
+    def skipping_cycles(self, block: Extent) -> float:
+        if self.bands is None:
+            return math.inf
+        pairs = itertools.product(*map(taps.pieces, self.bands, block[3:]))
+        return sum(
+            often
+            * also
+            * self.list_cycles(block.images * rows * columns, self.problem.inputs * u * v)
+            for (rows, often, u), (columns, also, v) in pairs
+        )
+
+    def panel_cycles(self, block: Extent) -> float:
+        return min(super().panel_cycles(block), self.skipping_cycles(block))
+
+    def regions(self, block: Extent) -> list[tuple[taps.Band, taps.Band]]:
+        if self.bands is None or self.skipping_cycles(block) > super().panel_cycles(block):
+            return []
+        return list(itertools.product(*self.bands))
 
 
 class PixelVectors(_OuterTiles):

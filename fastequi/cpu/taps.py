@@ -15,7 +15,6 @@ from .blocking import ceil_div
 from .staging import Line
 
 _MOST_REGIONS = 128
-_LEAST_SAVING = 0.015
 
 
 class Band(NamedTuple):
@@ -51,16 +50,24 @@ def may_skip_padding(problem: Problem) -> bool:
     return is_padded and problem.area <= summation.SMALL_AREA and not any(s.fill for s in slides)
 
 
-def skipping(problem: Problem) -> tuple[list[tuple[Band, Band]], float]:
-    """The regions that skip taps in zero padding, if that pays, and the share of taps left."""
-    if may_skip_padding(problem):
-        bands, share = [_bands(problem.rows), _bands(problem.columns)], 1.0
-        for slide, axis in zip((problem.rows, problem.columns), bands, strict=True):
-            summed = sum((band.stop - band.start) * len(band.taps) for band in axis)
-            share *= summed / (slide.outputs * slide.taps)
-        if share < 1 - _LEAST_SAVING and len(bands[0]) * len(bands[1]) <= _MOST_REGIONS:
-            return list(itertools.product(*bands)), share  # type: ignore[arg-type]
-    return [], 1.0
+def skipping(problem: Problem) -> tuple[list[Band], list[Band]] | None:
+    """Bands of rows and of columns that skip the taps in zero padding, if there are few enough."""
+    if not may_skip_padding(problem):
+        return None
+    rows, columns = _bands(problem.rows), _bands(problem.columns)
+    return (rows, columns) if 1 < len(rows) * len(columns) <= _MOST_REGIONS else None
+
+
+def pieces(bands: list[Band], block: int) -> list[tuple[int, float, float]]:
+    """How an average block meets the bands: (outputs, how often, taps) for each length of piece."""
+    blocks = ceil_div(bands[-1].stop, block)
+    counts: dict[int, list[int]] = {}
+    for start, stop, taps in bands:
+        cuts = ceil_div(stop, block) - start // block
+        tally = counts.setdefault(ceil_div(stop - start, cuts), [0, 0])
+        tally[0] += cuts
+        tally[1] += cuts * len(taps)
+    return [(length, cuts / blocks, taps / cuts) for length, (cuts, taps) in counts.items()]
 
 
 def tap_tables(
@@ -93,12 +100,13 @@ def tap_tables(
     stretches = []
     for channel in range(0, problem.inputs, partial.channels):
         shift = channel * staged.channels, channel * problem.area * row_bytes
+        end = min(channel + partial.channels, problem.inputs) * problem.area * row_bytes
         for column in range(0, width, partial.columns):
             if splits_channels:
                 units = min(partial.columns, width - column)
             else:
                 units = min(partial.channels, problem.inputs - channel)
-            stretches.append(Stretch(*shift, column, units))
+            stretches.append(Stretch(*shift, end, column, units))
     return regions, stretches
 
 

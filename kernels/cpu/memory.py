@@ -71,9 +71,9 @@ def broadcast(address: Value, element: ir.Type, lanes: int) -> Value:
 
 
 def prefetch(address: Value) -> None:
-    """Ask for a cache line early. Any address is safe."""
+    """Ask for a line in the second-level cache. Any address is safe."""
     pointer = _pointer(address, ir.IntType(8))
-    call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
 def opaque(value: Value) -> Value:

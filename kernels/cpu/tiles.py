@@ -4,11 +4,14 @@ A tile reads its input through a table of taps and a list of sites, so it knows 
 size, stride, dilation, padding or image size.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
-from ..trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, when
+from ..trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, select, when
 from . import target
+from .ahead import advance
 from .compiler import traced_routine
 from .memory import broadcast, load, opaque, store
 from .records import load_record, size_of
@@ -51,6 +54,8 @@ class Sweep(NamedTuple):
     group_step: Operands
     line_step: Operands  # between a tile's output channels, or between a column tile's rows
     depth: int  # kernel rows under each tap of a column tile
+    streams: int  # see ahead.py
+    stream_count: int
 
 
 TAP_BYTES, SITE_BYTES = size_of(Tap), size_of(Site)
@@ -85,11 +90,16 @@ def _taps(sweep: Any) -> Iterator[Any]:
         yield load_record(address, Tap)
 
 
-def _add_partial(sweep: Any, address: Value, partial: Value, bias: Value, count: Value) -> None:
-    total = Cell(partial)
-    with when(sweep.is_first.equals(0)):
-        total.value = load(address, partial.element, partial.lanes, count) + partial
-    store(address, total.value + select(sweep.is_last > 0, bias, 0), count)
+def _add_partials(
+    sweep: Any, bias: Value, outputs: Callable[[], Iterator[tuple[Value, Value, Value]]]
+) -> None:
+    """Add each (address, partial sum, lanes) of `outputs` to the running total there."""
+    bias = (bias.bits() & (-sweep.is_last).cast("trunc", bias.bits().element)).as_float()
+    for is_first in branches(sweep.is_first > 0):
+        for address, total, count in outputs():
+            if not is_first:
+                total = load(address, total.element, total.lanes, count) + total
+            store(address, total + bias, count)
 
 
 @traced_routine(Sweep)
@@ -103,9 +113,12 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
     read_x, read_weight = (broadcast, load) if channel_vectors else (load, broadcast)
     span = lanes if channel_vectors else 1
 
-    def tile(start: Any, bias: Value, first: Value, height: int) -> None:
+    def tile(start: Any, bias: Value, first: Value, height: int, least: int) -> None:
         left = sweep.site_count - first
-        places = [sweep.sites + (first + minimum(left - 1, i)) * SITE_BYTES for i in range(height)]
+        places = [
+            sweep.sites + (first + (i if i < least else minimum(left - 1, i))) * SITE_BYTES
+            for i in range(height)
+        ]
         windows = [opaque(start.x + load_record(place, Site).x) for place in places]
         sums = [[Cell(constant(0, real, lanes)) for _ in range(width)] for _ in places]
         for tap in _taps(sweep):
@@ -116,23 +129,28 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
             cells = [(i, j) for i in range(height) for j in range(width)]
             for i, j in cells if channel_vectors else sorted(cells, key=lambda cell: cell[1]):
                 sums[i][j].value = fma(xs[i], weights[j], sums[i][j].value)
-        for i, place in enumerate(places):
-            with when(left > i):
-                site = load_record(place, Site)
-                for j in range(width):
-                    with when(sweep.channels > j * span):
-                        count = sweep.channels - j * span if channel_vectors else site.lanes
-                        address = start.out + site.out + j * sweep.line_step.out
-                        offset = read_weight(bias + j * span * size, real, lanes)
-                        _add_partial(sweep, address, sums[i][j].value, offset, count)
+
+        def outputs(j: int) -> Iterator[tuple[Value, Value, Value]]:
+            out = start.out + j * sweep.line_step.out
+            for i, place in enumerate(places):
+                with nullcontext() if i < least else when(left > i):
+                    site = load_record(place, Site)
+                    count = sweep.channels - j * span if channel_vectors else site.lanes
+                    yield out + site.out, sums[i][j].value, count
+
+        for j in range(width):
+            with when(sweep.channels > j * span):
+                offset = read_weight(bias + j * span * size, real, lanes)
+                _add_partials(sweep, offset, partial(outputs, j))
 
     heights = tile_heights(sites_per_tile(channel_vectors, width))
     for start, bias in _groups(sweep):
         for first in loop(0, sweep.site_count, heights[0]):
+            advance(sweep.streams, sweep.stream_count)
             left = minimum(sweep.site_count - first, heights[0])
             for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
                 with when((left <= height) & (left > shorter)):
-                    tile(start, bias, first, height)
+                    tile(start, bias, first, height, shorter + 1)
 
 
 @traced_routine(Sweep)
@@ -156,8 +174,16 @@ def column_tile(sweep: Any, size: int, weight_vectors: bool, tall: bool, rest: i
             for row, total in enumerate(sums):
                 total.value = fma(rows[row + u], weight, total.value)
 
+    def outputs(out: Value, site: Any, sums: list[Cell]) -> Iterator[tuple[Value, Value, Value]]:
+        with ExitStack() as nested:
+            for row, total in enumerate(sums):
+                nested.enter_context(when(site.rows > row))
+                yield out, total.value, site.lanes
+                out = opaque(out + step.out)
+
     for start, bias in _groups(sweep):
         for place in loop(sweep.sites, sweep.sites + sweep.site_count * SITE_BYTES, SITE_BYTES):
+            advance(sweep.streams, sweep.stream_count)
             site = load_record(place, Site)
             sums = [Cell(constant(0, real, lanes)) for _ in range(COLUMN_ROWS)]
             for tap in _taps(sweep):
@@ -169,11 +195,7 @@ def column_tile(sweep: Any, size: int, weight_vectors: bool, tall: bool, rest: i
                     x, weights = x + whole * step.x, weights + whole * step.weight
                 stretch(sums, x, weights, rest)
             offset = read_weight(bias + site.weight, real, lanes)
-            address = start.out + site.out
-            for row, total in enumerate(sums):
-                with when(site.rows > row):
-                    _add_partial(sweep, address, total.value, offset, site.lanes)
-                address = opaque(address + step.out)
+            _add_partials(sweep, offset, partial(outputs, start.out + site.out, site, sums))
 
 
 class _Lazy(dict[int, Value]):
