@@ -27,7 +27,9 @@ def stored_type(form: str) -> ir.Type:
 def convert(value: Value, *forms: str) -> Value:
     """Convert a stored value through each format in turn, rounding to nearest even."""
     for source, target in itertools.pairwise(forms):
-        if source != target:
+        if source != target and source[1] in "iu" and source[1:] == target[1:]:
+            value = llvm("bswap", value)  # a float could not hold every integer
+        elif source != target:
             value = _encode(_decode(value, source, F64 if target[2:] == "8" else F32), target)
     return value
 

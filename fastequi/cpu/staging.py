@@ -114,7 +114,7 @@ def staging(
     staged: DType,
 ) -> int:
     """The address of the `Staging` that fills these lines from `x`."""
-    fills = [complex(slide.fill) for slide in slides]
+    fills = [slide.fill for slide in slides]
     addresses = [constants(tables, [f.real, f.imag], types.precision, staged) for f in fills]
     rows, columns = (
         Axis(
