@@ -2,6 +2,14 @@
 
 from . import reference
 from .cuda import cuda_available
+from .equivariance.pooling import (
+    avg_pool2d,
+    blur_pool2d,
+    global_avg_pool2d,
+    global_max_pool2d,
+    max_pool2d,
+)
+from .equivariance.sampling import polyphase_downsample2d, polyphase_upsample2d, translate
 from .functional import conv2d
 from .layer import Conv2d, Plan
 from .threads import get_num_threads, set_num_threads
@@ -10,9 +18,17 @@ __version__ = "0.1.0"
 __all__ = [
     "Conv2d",
     "Plan",
+    "avg_pool2d",
+    "blur_pool2d",
     "conv2d",
     "cuda_available",
     "get_num_threads",
+    "global_avg_pool2d",
+    "global_max_pool2d",
+    "max_pool2d",
+    "polyphase_downsample2d",
+    "polyphase_upsample2d",
     "reference",
     "set_num_threads",
+    "translate",
 ]

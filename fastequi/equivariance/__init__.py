@@ -1,0 +1,1 @@
+"""Measure translation equivariance, and the operations that keep it or break it."""

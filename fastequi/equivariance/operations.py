@@ -1,0 +1,126 @@
+"""Describe a toolkit call as a `Problem`, and run it on any kind of array.
+
+Each operation slides a window over every channel apart, as `conv2d` does with a 2-D weight, so
+`problem.describe` checks it and gives the same errors.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import dtypes, geometry, threads
+from ..arrays import Origin, accept
+from ..cpu import toolkit
+from ..dtypes import FLOAT32, DType, Types
+from ..functional import CACHED_PLANS, _is_plain
+from ..options import Options, Pair
+from ..problem import Problem, Spec, check_allocation, check_out, describe, view, with_channels_last
+from ..schedule import Schedule
+
+_NO_WEIGHTS = np.zeros(1)
+
+
+class Input(NamedTuple):
+    spec: Spec
+    channels_last: bool  # see `arrays.Origin`
+
+
+class Operation(NamedTuple):
+    name: str
+    problem: Problem
+
+
+Describer = Callable[..., Operation]  # of an `Input` and the call's own arguments
+
+
+def image_size(x: Input, options: Options) -> Pair:
+    return geometry.image_axes(x.spec.shape, options.layout)[1][2:]
+
+
+def averaging(x: Input, window: Pair, options: Options) -> Problem:
+    """A problem whose result follows the table of types, as for floating weights."""
+    return describe(x.spec, Spec(window, FLOAT32), None, options, None, x.channels_last)
+
+
+def selecting(x: Input, window: Pair, options: Options) -> Problem:
+    """A problem whose results are values of `x` or the fill, and so keep their type."""
+    problem, dtype = averaging(x, window, options), dtypes.native(x.spec.dtype)
+    precision = problem.types.precision if dtypes.kind(dtype) in "fc" else dtype
+    types = Types(precision, dtype.kind == "c", dtype, dtype)
+    return with_result(dataclasses.replace(problem, types=types), x, problem.out_shape, dtype)
+
+
+def with_result(problem: Problem, x: Input, shape: tuple[int, ...], dtype: DType) -> Problem:
+    """`problem` with a result of another shape or type, on the same axes as `x`."""
+    out = check_out(None, shape, dtype)
+    if x.channels_last:
+        out = with_channels_last(out)
+    arranged = geometry.arrangement(len(shape), problem.options.layout)
+    return dataclasses.replace(problem, out=view(out, arranged), out_shape=shape)
+
+
+def lowest(dtype: DType) -> float:
+    """The value that never wins a maximum."""
+    if dtypes.kind(dtype) in "iu":
+        return np.iinfo(dtype).min
+    return 0 if dtype.kind == "b" else -math.inf
+
+
+def with_exact_fill(options: Options, fill: Any, dtype: DType) -> Options:
+    """Check that a result of this type can hold `fill`, and keep all of an integer's digits."""
+    kind = dtypes.kind(dtypes.check("x", dtype))
+    if isinstance(options.fill, complex) and kind != "c":
+        raise TypeError(f"fill={fill!r} is complex, but the result keeps x's type, {dtype}")
+    if kind in "fc":
+        return options
+    largest = 1 if kind == "b" else np.iinfo(dtype).max
+    if not (float(fill).is_integer() and lowest(dtype) <= int(fill) <= largest):
+        raise ValueError(
+            f"fill must be a whole number from {lowest(dtype)} to {largest}, since the result "
+            f"keeps x's type, {dtype}; got {fill!r}"
+        )
+    return options._replace(fill=int(fill))
+
+
+def apply(describer: Describer, x: Any, *arguments: Any) -> Any:
+    """Run `describer(x, *arguments)` on the caller's array, and return the same kind."""
+    x, origin = accept("x", x)
+    return origin.wrap(run(plan(describer, x, origin, *arguments), x, origin))
+
+
+def plan(describer: Describer, x: Any, origin: Origin, *arguments: Any) -> Schedule:
+    key = x.shape, x.dtype, x.strides, origin.channels_last, threads.count
+    if all(map(_is_plain, arguments[:3])):  # sizes come first
+        try:
+            return _cached_plan(describer, key, *arguments)
+        except TypeError:
+            pass  # a list among the arguments, or an error that is raised again below
+    return _dispatch(_describe(describer, key, *arguments), threads.count)
+
+
+def run(schedule: Schedule, x: Any, origin: Origin, weights: Any = _NO_WEIGHTS) -> Any:
+    out = origin.empty(schedule.problem.out_shape, schedule.problem.out.dtype)
+    schedule.run(x, weights, out)
+    return out
+
+
+def _describe(describer: Describer, key: Any, *arguments: Any) -> Operation:
+    return describer(Input(Spec(*key[:3]), key[3]), *arguments)
+
+
+@lru_cache(CACHED_PLANS, typed=True)
+def _cached_plan(describer: Describer, key: Any, *arguments: Any) -> Schedule:
+    return _dispatch(_describe(describer, key, *arguments), key[4])
+
+
+@lru_cache(CACHED_PLANS)
+def _dispatch(operation: Operation, thread_count: int) -> Schedule:
+    name, problem = operation
+    if (problem.options.device or "").startswith("cuda"):
+        raise RuntimeError(f"device={problem.options.device!r}: this release has no GPU kernels")
+    check_allocation(problem.out_shape, problem.out.dtype)
+    return toolkit.PLANNERS[name](name, problem, thread_count)
