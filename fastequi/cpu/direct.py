@@ -171,6 +171,11 @@ class _DirectSum(ABC):
     def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
         return Operands(0, 0, sums.channels * (self.lanes if self.across_channels else 1))
 
+    def reads_leftovers(self) -> bool:
+        """Whether partial tiles read scratch that nothing wrote. Subnormals there could be slow."""
+        across = self.whole.columns * self.period % self.lanes or self.period % self.lanes
+        return bool(across or self.whole.columns % self.site_columns or self.whole.rows % self.site_rows)
+
     def ahead(self, tables: Tables, layout: _Layout, panels: Panels) -> Ahead:
         problem, block = self.problem, self.blocking.block
         x, out, parts = problem.x, problem.out, 1 + problem.types.is_complex
@@ -183,11 +188,13 @@ class _DirectSum(ABC):
         sweep = self.tiles(block) * (1 if self.period else block.groups)
         task = sweep * ceil_div(block.outputs, self.width) * self.partials
         streams = [footprints.NOTHING] * 3
-        cached = L2_BYTES * self.blocking.threads
-        if (math.prod(x.shape) + math.prod(out.shape)) * self.size > cached:
+        cached = 2 * L2_BYTES * self.blocking.threads
+        if math.prod(x.shape) * x.dtype.itemsize > cached:
             indices = [np.arange(block.images), np.arange(block.groups * channels)]
             indices += map(footprints.positions, layout.lines)
             streams[0] = footprints.footprint(tables, indices, x.strides, task)
+        # Stores that tiles make once need no help: the chip buffers them.
+        if math.prod(out.shape) * out.dtype.itemsize > cached and (layout.sums or self.partials > 1):
             shape = layout.sums_shape._replace(channels=layout.sums_shape.channels // parts)
             streams[1] = footprints.footprint(tables, [*map(np.arange, shape)], out.strides, task)
         if problem.outputs > 1 and panels.group_bytes > L2_BYTES / 2:
@@ -228,8 +235,7 @@ class _DirectSum(ABC):
             staging.staging(tables, problem.x, slides, layout.lines, staged, types, sum_type),
             finish(),
             staging.finishing(tables, problem.out, layout.sums, types, problem.options, sum_type),
-            # Leftover bytes may read as subnormals, which are slow on some chips.
-            staging.copier(sum_type) if self.site_columns > 1 or self.period else 0,
+            staging.copier(sum_type) if self.reads_leftovers() else 0,
             tables.add([0]),
             not any(slide.fill for slide in slides),
             layout.staged_bytes,
