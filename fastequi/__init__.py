@@ -11,6 +11,7 @@ from .equivariance.pooling import (
 )
 from .equivariance.sampling import polyphase_downsample2d, polyphase_upsample2d, translate
 from .functional import conv2d
+from .gradients.calls import conv2d_weight_grad, conv_transpose2d
 from .layer import Conv2d, Plan
 from .threads import get_num_threads, set_num_threads
 
@@ -21,6 +22,8 @@ __all__ = [
     "avg_pool2d",
     "blur_pool2d",
     "conv2d",
+    "conv2d_weight_grad",
+    "conv_transpose2d",
     "cuda_available",
     "get_num_threads",
     "global_avg_pool2d",

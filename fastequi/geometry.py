@@ -36,20 +36,22 @@ def arrangement(rank: int, layout: Layout | None) -> Arrangement:
 
 
 def image_axes(
-    shape: Sequence[int], layout: Layout | None, channels: int | None = None
+    shape: Sequence[int], layout: Layout | None, channels: int | None = None, name: str = "x"
 ) -> tuple[Arrangement, Axes]:
     """Read the shape of `x`. `channels` is the count that a 4-D weight expects."""
     if not 2 <= len(shape) <= 4:
         axes = "(N, H, W, C), (H, W, C)" if layout == "NHWC" else "(N, C, H, W), (C, H, W)"
-        raise ValueError(f"x must have shape {axes} or (H, W), got {shape}")
+        raise ValueError(f"{name} must have shape {axes} or (H, W), got {shape}")
     arranged = arrangement(len(shape), layout)
     image = arranged.spread(shape, 1)
     if min(image[1:]) < 1:
-        raise ValueError(f"x must have at least one channel, row and column, got shape {shape}")
+        raise ValueError(
+            f"{name} must have at least one channel, row and column, got shape {shape}"
+        )
     if layout is None and image.channels != channels and _looks_like_a_photo(shape):
         expected = "" if channels is None else f" (weight expects {channels} channels)"
         raise ValueError(
-            f"x of shape {shape} looks like a photo with its channels last{expected}; "
+            f"{name} of shape {shape} looks like a photo with its channels last{expected}; "
             "pass layout='NHWC' if it is, or layout='NCHW' if it is not"
         )
     return arranged, image
@@ -86,7 +88,7 @@ class Slide(NamedTuple):
 
 def slides(size: Pair, kernel: Pair, options: Options) -> tuple[Slide, Slide]:
     """The window's motion along the rows and along the columns."""
-    rows, columns = (_slide(size[axis], kernel[axis], options, axis) for axis in (0, 1))
+    rows, columns = (slide(size[axis], kernel[axis], options, axis) for axis in (0, 1))
     if rows.outputs < 1 or columns.outputs < 1:
         dilated = "" if options.dilation == (1, 1) else f" with dilation {options.dilation}"
         raise ValueError(
@@ -96,7 +98,7 @@ def slides(size: Pair, kernel: Pair, options: Options) -> tuple[Slide, Slide]:
     return rows, columns
 
 
-def _slide(size: int, taps: int, options: Options, axis: int) -> Slide:
+def slide(size: int, taps: int, options: Options, axis: int) -> Slide:
     reach = options.dilation[axis] * (taps - 1)
     if isinstance(options.padding, str):
         half = (reach + options.flip) // 2

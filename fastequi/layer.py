@@ -1,5 +1,6 @@
 """`Conv2d`, which prepares its weights once, and its `Plan` for each kind of input."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -171,6 +172,21 @@ class Conv2d:
             plan = self._plans.get(key) or self._plan(key, spec(x), spec(y))
         plan._run(x, plan._prepared, y)
         return origin.wrap(y) if out is None else out
+
+    def adjoint(
+        self, y: Any, output_size: PairLike | None = None, out: Any = None, stream: Any = None
+    ) -> Any:
+        """The transpose of the layer's linear part: `conv_transpose2d`, with no bias or activation.
+
+        A stride maps several sizes to y's. `output_size` picks one; the default is the smallest.
+        """
+        return self._adjoint(y, output_size, out, stream)
+
+    @functools.cached_property
+    def _adjoint(self) -> Any:
+        from .gradients.calls import Adjoint
+
+        return Adjoint(self._weight, self._options)
 
     def plan(self, shape: Sequence[int], dtype: DTypeLike) -> Plan:
         """The plan for C-contiguous inputs of this shape and type."""

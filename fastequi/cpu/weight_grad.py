@@ -1,0 +1,314 @@
+"""Plan the sums of a weight's gradient."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import threads
+from ..gradients.steps import Sums, pointwise, real_shape
+from ..kernels.cpu import launch, target, tiles
+from ..kernels.cpu.blocks import Extent, Grid
+from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.dot_tile import MOST_TAPS, Steps, Walk, dot_tile
+from ..kernels.cpu.records import Tables
+from ..kernels.cpu.stage import stage
+from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
+from ..kernels.cpu.weight_grad import Factor, WeightGrad, weight_grad
+from ..problem import Problem
+from . import staging
+from .blocking import ceil_div, round_up
+
+_MOST_SPLITS = 64
+_SPLIT_BYTES = 16 << 20  # of all the splits' weights together
+
+
+def _evenly(total: int, most: int, unit: int = 1) -> int:
+    """The size of the fewest equal parts of about `most` or less."""
+    return min(total, round_up(ceil_div(total, ceil_div(total, max(most, 1))), unit))
+
+
+class _Scratch(NamedTuple):
+    x: Axes  # strides
+    grad: Axes
+    sums: Axes
+    starts: tuple[int, int, int, int]  # of the gradient, the sums, the pixels, and the end
+
+
+class _Arrangement(ABC):
+    """A block is an `Extent` of outputs, splits, groups and inputs; a chunk, one of pixels."""
+
+    chunk_pixels: int
+    split_pixels: int  # the fewest that repay writing a split's sums and adding them again
+    budget: int  # bytes of scratch
+    output_grain: int = 2
+    group_grain: int = 1
+    depth = 1
+    x_interleaved = grad_interleaved = True
+    pixel_bytes = 0
+    reads_grad_in_place = False
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.size = problem, problem.types.precision.itemsize
+        self.lanes, self.shape = target.lanes(self.size), real_shape(problem)
+        self.outputs = self.shape.images // problem.groups
+        self.arrange()
+        images, _, height, width = problem.out.shape
+        self.pixels = Extent(1, images, 1, height, width)
+        # At least twice the kernel's height, or chunks would stage mostly each other's rows.
+        least_rows = min(height, max(8, 2 * ceil_div(problem.rows.span, problem.rows.stride)))
+        columns = _evenly(width, max(self.chunk_pixels // least_rows, 64), self.lanes)
+        rows = _evenly(height, max(self.chunk_pixels // columns, least_rows))
+        self.chunk = Extent(
+            1, _evenly(images, self.chunk_pixels // (rows * columns)), 1, rows, columns
+        )
+        self.chunk_count = math.prod(map(ceil_div, self.pixels, self.chunk))
+        most = min(
+            self.chunk_count,
+            _MOST_SPLITS,
+            math.prod(self.pixels) // self.split_pixels,
+            _SPLIT_BYTES // (math.prod(self.shape) * self.size),
+        )
+        self.splits = 1 << max(most, 1).bit_length() - 1
+        down = staging.dense_line if self.depth > 1 else staging.any_line
+        along = staging.any_line if self.grad_interleaved else staging.phased_line
+        self.lines = down(problem.rows, rows), along(problem.columns, columns)
+
+    @abstractmethod
+    def arrange(self) -> None:
+        """Set the attributes above."""
+
+    @abstractmethod
+    def sums(self, block: Extent) -> tuple[Axes, int]:
+        """The strides of a block's finished sums, and the bytes that they need on the way."""
+
+    @abstractmethod
+    def tile(
+        self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
+    ) -> dict[str, int]:
+        """The fields of `WeightGrad` for the tile. `cells` are the staged taps' (input, u, v)."""
+
+    def strides(self, shape: Axes, interleaved: bool) -> Axes:
+        if interleaved:
+            return staging.interleaved_strides(shape, self.size)
+        return staging.planar_strides(
+            shape, self.size, 1 if self.grad_interleaved else VECTOR_BYTES
+        )
+
+    def scratch(self, block: Extent) -> _Scratch:
+        images, (rows, columns) = self.chunk.images, self.lines
+        shape = Axes(images, block.groups * block.rows, rows.cells, columns.cells)
+        x = self.strides(shape, self.x_interleaved)
+        shape = Axes(images, block.groups * block.outputs, *self.chunk[3:])
+        grad = self.strides(shape, self.grad_interleaved)
+        sums, sums_bytes = self.sums(block)
+        sizes = (
+            images * x.images + self.depth * x.rows,
+            0 if self.reads_grad_in_place else images * grad.images + self.output_grain * self.size,
+            sums_bytes,
+            math.prod(self.chunk) * self.pixel_bytes,
+        )
+        ends = np.cumsum([round_up(size, LINE_BYTES) for size in sizes]).tolist()
+        return _Scratch(
+            x, self.problem.out.strides if self.reads_grad_in_place else grad, sums, ends
+        )
+
+    def blocks(self, workers: int) -> Grid:
+        """Halve the block until it fits the cache and the threads have equal work."""
+        whole = Extent(self.outputs, self.splits, self.problem.groups, self.shape.channels, 1)
+        block = whole._replace(images=1)
+        while True:
+            tasks = math.prod(map(ceil_div, whole, block))
+            fullness = math.prod(whole) / math.prod(block) / round_up(tasks, workers)
+            is_even = workers == 1 or fullness > 0.9 or tasks > 8 * workers
+            if is_even and self.scratch(block).starts[-1] <= self.budget:
+                return Grid(whole, block)
+            # A block's channels must be consecutive, so only a single group is divided.
+            if block.groups > 1:
+                axis, grain = 2, self.group_grain
+            elif block.outputs > max(self.output_grain, block.rows // 2) or block.rows <= 2:
+                axis, grain = 0, self.output_grain
+            else:
+                axis, grain = 3, 2  # the parts of a complex channel stay together
+            half = round_up(ceil_div(whole[axis], 2 * ceil_div(whole[axis], block[axis])), grain)
+            if half >= block[axis]:
+                return Grid(whole, block)
+            block = Extent(*block[:axis], half, *block[axis + 1 :])
+
+    def schedule(self, available: int) -> Sums:
+        problem, tables, precision = self.problem, Tables(), self.problem.types.precision
+        cycles = math.prod(self.shape) * math.prod(self.pixels) / self.lanes
+        grid = self.blocks(workers := threads.worthwhile(cycles, available))
+        scratch, (rows, columns) = self.scratch(grid.block), self.lines
+        staged, slides = scratch.x, (problem.rows, problem.columns)
+        between = staged._replace(
+            rows=staged.rows * rows.advance, columns=staged.columns * columns.advance
+        )
+        cells = (
+            np.arange(grid.block.rows)[:, None, None] * staged.channels
+            + np.array(rows.tap_cells)[:, None] * staged.rows
+            + np.array(columns.tap_cells) * staged.columns
+        )
+        x = staging.staging(tables, problem.x, slides, self.lines, staged, problem.types, precision)
+        out = Axes(*(self.size * math.prod(self.shape[axis + 1 :]) for axis in range(4)))
+        flip = problem.options.flip
+        details = WeightGrad(
+            grid=grid,
+            chunks=Grid(self.pixels, self.chunk),
+            chunk_count=self.chunk_count,
+            stage=stage(),
+            x=Factor(x, 0, between),
+            grad=Factor(self.grad_staging(tables, scratch.grad), scratch.starts[0], scratch.grad),
+            pixels=scratch.starts[2],
+            copy=staging.copier(precision),
+            zero=tables.add([0]),
+            cleared=scratch.starts[1] // self.size * self.reads_leftovers(),
+            sums=scratch.starts[1],
+            sums_strides=scratch.sums,
+            kernel_rows=problem.rows.taps,
+            kernel_columns=problem.columns.taps,
+            out=(problem.area - 1) * self.size * flip,
+            out_strides=out._replace(rows=-out.rows, columns=-out.columns) if flip else out,
+            split_stride=out.images * self.shape.images,
+            **self.tile(tables, grid.block, between, scratch.grad, cells),
+        )
+        tasks = math.prod(map(ceil_div, *grid))
+        job = launch.make_job(weight_grad(self.size), tables.add(details), tasks, scratch.starts[3])
+        run = threads.launcher(job, tables.add(job), min(workers, tasks))
+        return Sums(self.splits, run, tables)
+
+    def grad_staging(self, tables: Tables, strides: Axes) -> int:
+        if self.reads_grad_in_place:
+            return 0
+        grad, types = self.problem.out, self.problem.types
+        rows, columns = pointwise(grad.shape.rows), pointwise(grad.shape.columns)
+        lines = (
+            staging.dense_line(rows, self.chunk.rows),
+            staging.dense_line(columns, self.chunk.columns),
+        )
+        types = types._replace(reads_complex=grad.dtype.kind == "c")
+        return staging.staging(
+            tables, grad, (rows, columns), lines, strides, types, types.precision
+        )
+
+    @abstractmethod
+    def reads_leftovers(self) -> bool:
+        """Whether tiles multiply bytes of scratch that nothing has written."""
+
+
+class _OuterTiles(_Arrangement):
+    """A vector's lanes are output channels."""
+
+    chunk_pixels, split_pixels, budget, pixel_bytes = 512, 1024, L2_BYTES, tiles.TAP_BYTES
+
+    def arrange(self) -> None:
+        vectors = ceil_div(self.outputs, self.lanes)
+        self.vectors = _evenly(vectors, target.REGISTERS // 8)
+        self.output_grain = self.vectors * self.lanes
+        self.x_interleaved = self.problem.x.is_interleaved
+
+    def reads_leftovers(self) -> bool:
+        return self.outputs % self.output_grain > 0
+
+    def sums(self, block: Extent) -> tuple[Axes, int]:
+        tap, (_, _, rows, columns) = (
+            staging.spread_out(block.groups * block.outputs * self.size),
+            self.shape,
+        )
+        strides = Axes(self.size, rows * columns * tap, columns * tap, tap)
+        return strides, block.rows * strides.channels
+
+    def tile(
+        self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
+    ) -> dict[str, int]:
+        sites = np.zeros((cells.size, len(tiles.Site._fields)), int)
+        for field, values in (
+            ("x", cells.ravel()),
+            ("out", np.arange(cells.size) * self.sums(block)[0].columns),
+        ):
+            sites[:, tiles.Site._fields.index(field)] = values
+        return {
+            "tile": tiles.outer_tile(self.size, True, self.vectors),
+            "walk": 0,
+            "width": self.output_grain,
+            "taps": tables.add(sites),
+            "taps_per_input": self.problem.area,
+            "vector_sums": 0,
+        }
+
+
+class _DotTiles(_Arrangement):
+    """A vector's lanes are pixels, or the channels of a depthwise layer that has them last."""
+
+    split_pixels = 8192
+
+    def arrange(self) -> None:
+        problem, rows = self.problem, self.problem.rows
+        is_depthwise = self.outputs == self.shape.channels == 1
+        interleaved = is_depthwise and problem.x.is_interleaved and 2 * problem.groups >= self.lanes
+        self.x_interleaved = self.grad_interleaved = interleaved
+        self.group_grain = self.lanes if interleaved else 1
+        self.chunk_pixels = 512 if interleaved else 8192
+        self.budget = L2_BYTES // 2 if interleaved else L1_BYTES
+        if self.shape.channels * self.outputs > 1:
+            self.chunk_pixels, self.budget = 2048, L2_BYTES // 2
+        grad = problem.out
+        along = grad.strides.channels if interleaved else grad.strides.columns
+        self.reads_grad_in_place = grad.dtype == problem.types.precision and along == self.size
+        if rows.stride == rows.dilation == 1:
+            self.depth = _evenly(rows.taps, MOST_TAPS)
+        self.height = round_up(rows.taps, self.depth)
+        self.taps_per_input = self.height // self.depth * problem.columns.taps
+        widest = min(MOST_TAPS // self.depth, target.MOST_SITES)
+        self.width = _evenly(self.shape.channels * self.taps_per_input, widest)
+
+    def reads_leftovers(self) -> bool:
+        return self.height > self.problem.rows.taps
+
+    def sum_count(self, block: Extent) -> int:
+        """The sums that tiles make for one output channel, some of them unwanted."""
+        return round_up(block.rows * self.taps_per_input, self.width) * self.depth
+
+    def sums(self, block: Extent) -> tuple[Axes, int]:
+        count, channels = self.sum_count(block), block.groups * block.outputs
+        if self.x_interleaved:
+            channel, tap = self.size, staging.spread_out(round_up(channels, self.lanes) * self.size)
+            size = count * tap
+        else:
+            channel, tap = count * self.size, self.size
+            size = round_up(channels * count, self.lanes) * VECTOR_BYTES
+        column = self.height * tap
+        return Axes(channel, self.shape.columns * column, tap, column), size
+
+    def tile(
+        self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
+    ) -> dict[str, int]:
+        sums, lanes = self.sums(block)[0], 1 if self.x_interleaved else self.lanes
+        walk = Walk(
+            self.x_interleaved,
+            Steps(block.rows * x.channels, block.outputs * grad.channels),
+            grad.channels,
+            Steps(x.images, grad.images),
+            Steps(x.rows, grad.rows),
+            Steps(x.columns, grad.columns),
+            block.outputs * sums.images * lanes,
+            sums.images * lanes,
+            sums.rows * lanes,
+        )
+        tops = cells[:, :: self.depth].transpose(0, 2, 1).ravel()
+        return {
+            "tile": dot_tile(self.size, self.depth, self.width),
+            "walk": tables.add(walk),
+            "width": 0,
+            "taps": tables.add(np.pad(tops, (0, self.width), "edge")),
+            "taps_per_input": self.taps_per_input,
+            "vector_sums": 0 if self.x_interleaved else self.sum_count(block),
+        }
+
+
+def weight_sums(problem: Problem, available: int) -> Sums:
+    """`problem.out` stands for the output's gradient."""
+    outputs = real_shape(problem).images // problem.groups
+    fills_vectors = 2 * outputs > target.lanes(problem.types.precision.itemsize) and outputs > 1
+    return (_OuterTiles if fills_vectors else _DotTiles)(problem).schedule(available)

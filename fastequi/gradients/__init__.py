@@ -1,0 +1,1 @@
+"""The transposes of a convolution, in its input and in its weight."""

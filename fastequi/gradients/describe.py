@@ -1,0 +1,110 @@
+"""Check the arguments of the gradients, and describe each as a `Problem`."""
+
+import dataclasses
+from typing import Any
+
+from .. import dtypes, geometry
+from ..kernels.cpu.copy import Axes
+from ..options import Options, Pair, integer, pair
+from ..problem import Problem, Spec, check_out, check_weights, describe, view, with_channels_last
+
+
+def transposed(
+    y: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    options: Options,
+    output_padding: Any,
+    output_size: Any,
+    out: Spec | None,
+    channels_last: bool,
+) -> Problem:
+    """y as the input, and the slides of the convolution whose result has y's shape."""
+    check_weights(weight, None, options)
+    dtypes.check("y", y.dtype)
+    channels = weight.shape[0] if len(weight.shape) == 4 else None
+    _, given = geometry.image_axes(y.shape, options.layout, channels, "y")
+    if channels is not None:
+        if given.channels != channels:
+            raise ValueError(
+                f"y of shape {y.shape} has {given.channels} channels in layout "
+                f"{options.layout or 'NCHW'}, but weight of shape {weight.shape} needs {channels}"
+            )
+        turned = weight.shape[1] * options.groups, channels // options.groups
+        weight = weight._replace(shape=(*turned, *weight.shape[2:]))
+    # Channels, bias and types are those of a convolution with the weight's axes swapped.
+    options = options._replace(fill=0.0)
+    swapped = describe(y, weight, bias, options._replace(padding="same"), None)
+
+    arranged = geometry.arrangement(len(swapped.out_shape), options.layout)
+    if isinstance(output_size, tuple) and len(output_size) == len(arranged.order) > 2:
+        output_size = arranged.spread(output_size, 1)[2:]  # a whole shape, such as x.shape
+    kernel = weight.shape[-2], weight.shape[-1]
+    size = _size(given[2:], kernel, options, output_padding, output_size)
+    rows, columns = (geometry.slide(size[axis], kernel[axis], options, axis) for axis in (0, 1))
+    out = check_out(out, arranged.pick(Axes(*swapped.out.shape[:2], *size)), swapped.types.result)
+    if channels_last and out.strides is None:
+        out = with_channels_last(out)
+    return dataclasses.replace(
+        swapped,
+        out=view(out, arranged),
+        out_shape=out.shape,
+        rows=rows,
+        columns=columns,
+        options=options,
+    )
+
+
+def _size(values: Pair, kernel: Pair, options: Options, output_padding: Any, wanted: Any) -> Pair:
+    """The result's rows and columns. A stride maps several sizes to y's."""
+    slides = [geometry.slide(0, kernel[axis], options, axis) for axis in (0, 1)]
+    least = [(n - 1) * s.stride + s.span - s.padded for n, s in zip(values, slides, strict=True)]
+    extra = pair("output_padding", output_padding, 0)
+    if any(n >= max(s.stride, s.dilation) for n, s in zip(extra, slides, strict=True)):
+        raise ValueError(
+            f"output_padding must be less than the stride {options.stride} or the dilation "
+            f"{options.dilation}, got {extra}"
+        )
+    size = least[0] + extra[0], least[1] + extra[1]
+    if wanted is None:
+        if min(size) < 1:
+            raise ValueError(f"the result would have size {size}; use less padding, or a larger y")
+        return size
+    wanted = pair("output_size", wanted)
+    most = tuple(n + s.stride - 1 for n, s in zip(least, slides, strict=True))
+    if not all(low <= n <= high for low, n, high in zip(least, wanted, most, strict=True)):
+        raise ValueError(
+            f"output_size must be from {tuple(least)} to {most}, the sizes that conv2d maps to "
+            f"y's {tuple(values)}, got {wanted}"
+        )
+    if any(extra) and wanted != size:
+        raise ValueError(f"output_padding={extra} contradicts output_size={wanted}; pass only one")
+    return wanted  # type: ignore[no-any-return]
+
+
+def weight_gradient(
+    x: Spec,
+    weight_shape: Any,
+    grad_output: Spec,
+    options: Options,
+    out: Spec | None,
+    channels_last: bool,
+) -> tuple[Problem, Spec]:
+    """The forward convolution with `grad_output` as its `out`, and the result."""
+    if not isinstance(weight_shape, tuple):
+        raise TypeError(f"weight_shape must be a tuple such as weight.shape, got {weight_shape!r}")
+    shape = tuple(integer("weight_shape", size, 1) for size in weight_shape)
+    # The table of types has the output's gradient in the weight's place.
+    problem = describe(
+        x, Spec(shape, dtypes.check("grad_output", grad_output.dtype)), None, options, None
+    )
+    if grad_output.shape != problem.out_shape:
+        raise ValueError(
+            f"grad_output must have the shape of conv2d's result, {problem.out_shape}, "
+            f"got {grad_output.shape}"
+        )
+    gradient = view(grad_output, geometry.arrangement(len(grad_output.shape), options.layout))
+    out = check_out(out, shape, problem.types.result)
+    if channels_last and out.strides is None and len(shape) == 4:
+        out = with_channels_last(out)
+    return dataclasses.replace(problem, out=gradient), out

@@ -1,0 +1,70 @@
+"""The transpose of a window's motion along one axis.
+
+Padded position p receives y[i] * weight[u] wherever p = stride * i + dilation * u. Positions a
+stride apart share their taps, so each such phase is a plain convolution of y with those taps
+turned round, and no zero is ever multiplied between the samples.
+"""
+
+import math
+from typing import NamedTuple
+
+from ..geometry import Slide
+from ..kernels import padding
+from .steps import window
+
+
+class Phase(NamedTuple):
+    first: int  # the first of its positions, counted from the start of the stretch
+    taps: range  # of the weight
+    slide: Slide  # over y
+
+
+class Spread(NamedTuple):
+    """A forward `slide`, and how many values it spreads back."""
+
+    slide: Slide
+    values: int
+
+    @property
+    def is_periodic(self) -> bool:
+        """Whether y wraps round as the image does, which leaves nothing to fold."""
+        return self.slide.mode == "circular" and self.values * self.slide.stride == self.slide.size
+
+    @property
+    def image(self) -> range:
+        """The padded positions of the image itself."""
+        return range(self.slide.before, self.slide.before + self.slide.size)
+
+    @property
+    def reached(self) -> range:
+        """The image, with the padding that was copied from it and read."""
+        if self.slide.mode == "constant" or self.is_periodic:
+            return self.image
+        return range(max(self.image.stop, (self.values - 1) * self.slide.stride + self.slide.span))
+
+    @property
+    def margins(self) -> tuple[range, range]:
+        image, reached = self.image, self.reached
+        return range(reached.start, image.start), range(image.stop, reached.stop)
+
+    def source(self, position: int) -> int:
+        """The padded position in the image that a margin's was copied from."""
+        slide = self.slide
+        mode = getattr(padding, slide.mode.upper())
+        return int(padding.source_index(position - slide.before, slide.size, mode)) + slide.before
+
+    def phases(self, stretch: range) -> list[Phase]:
+        """The phases of some padded positions, less those that no tap reaches."""
+        _, taps, stride, dilation, *_ = self.slide
+        common = math.gcd(stride, dilation)
+        step, mode = stride // common, "circular" if self.is_periodic else "constant"
+        phases = []
+        for tap in range(min(taps, step)):
+            first = (dilation * tap - stretch.start) % stride
+            turned = range(tap, taps, step)[::-1]
+            if count := len(stretch[first::stride]):
+                start = (stretch[first] - dilation * turned[0]) // stride
+                spacing = dilation // common if len(turned) > 1 else 1
+                slide = window(self.values, start, count, len(turned), 1, spacing, mode)
+                phases.append(Phase(first, turned, slide))
+        return phases

@@ -1,0 +1,47 @@
+"""Run several jobs that read one array and write parts of another, as one job.
+
+The jobs advance in step, so what one has brought into the cache is still there for the next.
+"""
+
+from typing import Any, NamedTuple
+
+from ..trace import loop, when
+from .compiler import traced_routine
+from .launch import MEMO_BYTES, Job, Task
+from .records import call_routine, load_record, store_record
+from .target import LINE_BYTES
+
+
+class Member(NamedTuple):
+    job: int
+    out: int  # offsets in bytes
+    workspace: int  # `Job.pitch` bytes, shared by members of one job; the first word says whose
+
+
+class Members(NamedTuple):
+    members: int
+    count: int
+    tasks: int
+
+
+@traced_routine(Task)
+def together(task: Any) -> None:
+    """`task.weights` lists the address of each member's weights."""
+    whole, started = load_record(task.details, Members), task.scratch - MEMO_BYTES
+    with when(load_record(started, int).equals(0)):
+        store_record(started, 1)
+        for index in loop(0, whole.count):
+            store_record(task.scratch + load_record(whole.members, Member, index).workspace, -1)
+
+    for index in loop(0, whole.count):
+        member = load_record(whole.members, Member, index)
+        job, owner = load_record(member.job, Job), task.scratch + member.workspace
+        memo, weights = owner + LINE_BYTES, load_record(task.weights, int, index)
+        with when(load_record(owner, int).differs(index)):
+            store_record(owner, index)
+            store_record(memo, (0,) * (MEMO_BYTES // 8))
+        for number in loop(*((task.number + i) * job.tasks // whole.tasks for i in (0, 1))):
+            out = task.out + member.out
+            call_routine(
+                job.task, Task(job.details, task.x, weights, out, memo + MEMO_BYTES, number)
+            )

@@ -1,0 +1,163 @@
+"""A block of a weight's gradient, summed over one split of the pixels, a chunk at a time.
+
+The shapes alone fix the chunks and the splits, and with them the order of summation. How the
+weight is cut into blocks, which follows the thread count, changes no bit.
+"""
+
+from typing import Any, NamedTuple
+
+from ..trace import Value, branches, loop, select, when
+from .blocks import Grid, locate
+from .compiler import traced_routine
+from .copy import Axes, Copy, offset
+from .dot_tile import Dots, Steps, add_lanes
+from .launch import MEMO_BYTES, Task
+from .records import call_routine, load_record, store_record
+from .stage import Stage
+from .target import VECTOR_BYTES
+from .tiles import TAP_BYTES, Operands, Sweep, Tap
+
+CHAIN_PIXELS = 128  # in one partial sum of an outer tile
+
+
+class Factor(NamedTuple):
+    """The input, or the output's gradient."""
+
+    staging: int  # 0 if it is read where it lies
+    scratch: int  # an offset in bytes
+    strides: Axes  # between neighbouring outputs' values
+
+
+class WeightGrad(NamedTuple):
+    grid: Grid  # of outputs, splits as images, groups, and inputs as rows
+    chunks: Grid  # of images, rows and columns
+    chunk_count: int
+    stage: int
+    x: Factor
+    grad: Factor
+    tile: int
+    walk: int  # a dot tile's; 0 for an outer tile
+    width: int  # output channels in an outer tile
+    taps: int  # a dot tile's taps, or an outer tile's sites
+    taps_per_input: int
+    pixels: int  # the offset in scratch of an outer tile's table
+    vector_sums: int  # for each output channel, how many vectors' lanes are added at the end
+    copy: int
+    zero: int
+    cleared: int  # values at the start of scratch
+    sums: int  # an offset in scratch
+    sums_strides: Axes  # as a weight's axes
+    kernel_rows: int
+    kernel_columns: int
+    out: int  # the offset of the first tap, which `flip` moves
+    out_strides: Axes
+    split_stride: int
+
+
+def _list_pixels(job: Any, table: Value, chunk: Any) -> None:
+    for image in loop(0, chunk.images):
+        for row in loop(0, chunk.rows):
+            for column in loop(0, chunk.columns):
+                tap = Tap(*(offset((image, 0, row, column), f.strides) for f in (job.x, job.grad)))
+                store_record(table, tap, (image * chunk.rows + row) * chunk.columns + column)
+
+
+def _sweep(job: Any, start: Any, table: Value, size: Any, pixels: Value, is_first: Value) -> None:
+    """Outer tiles with their roles turned: a site is a weight's tap, and a tap is a pixel."""
+    value = job.grad.strides.channels
+    step = Operands(size.rows * job.x.strides.channels, *[size.outputs * value] * 2)
+    chains = (pixels + CHAIN_PIXELS - 1) // CHAIN_PIXELS
+    for output in loop(0, size.outputs, job.width):
+        for chain in loop(0, chains):
+            first, end = (pixels * (chain + i) // chains for i in (0, 1))
+            sweep = Sweep(
+                start=Operands(start.x, start.weight + output * value, start.out + output * value),
+                bias=start.weight,  # read, but never added
+                sites=job.taps,
+                site_count=size.rows * job.taps_per_input,
+                taps=table + first * TAP_BYTES,
+                tap_count=end - first,
+                is_first=is_first & chain.equals(0),
+                is_last=0,
+                channels=size.outputs - output,
+                groups=size.groups,
+                group_step=step,
+                line_step=Operands(0, 0, VECTOR_BYTES),
+                depth=1,
+                streams=0,
+                stream_count=0,
+            )
+            call_routine(job.tile, sweep)
+
+
+def _add_chunk(job: Any, task: Any, at: Any, size: Any, number: Value, is_first: Value) -> None:
+    whole, memo = job.grid.whole, task.scratch - MEMO_BYTES
+    place, chunk = locate(job.chunks, number)
+    # A thread's scratch keeps its table of pixels, and its fill, from one chunk to the next.
+    notes = (chunk.images, chunk.rows, chunk.columns), (size.groups * size.rows, *place[3:])
+    last = [load_record(memo, int, i) for i in range(6)]
+    same = [now.equals(then) for now, then in zip([*notes[0], *notes[1]], last, strict=True)]
+    same_shape = same[0] & same[1] & same[2]
+    store_record(memo, notes)
+
+    addresses = []
+    for factor, source, first, channels, has_fill in (
+        (
+            job.x,
+            task.x,
+            at.groups * whole.rows + at.rows,
+            size.rows,
+            same_shape & same[3] & same[4] & same[5],
+        ),
+        (job.grad, task.weights, at.groups * whole.outputs + at.outputs, size.outputs, 1),
+    ):
+        start = Axes(place.images, first, place.rows, place.columns)
+        shape = Axes(chunk.images, size.groups * channels, chunk.rows, chunk.columns)
+        staged, is_staged = task.scratch + factor.scratch, factor.staging.differs(0)
+        with when(is_staged):
+            call_routine(job.stage, Stage(factor.staging, source, staged, start, shape, has_fill))
+        addresses.append(select(is_staged, staged, source + offset(start, factor.strides)))
+
+    sums, table = task.scratch + job.sums, task.scratch + job.pixels
+    for dots in branches(job.walk.differs(0)):
+        if dots:
+            counts = (
+                size.rows * job.taps_per_input,
+                size.groups,
+                size.outputs,
+                chunk.images,
+                *chunk[3:],
+            )
+            call_routine(
+                job.tile, Dots(job.walk, Steps(*addresses), sums, job.taps, *counts, is_first)
+            )
+        else:
+            with when(~same_shape):
+                _list_pixels(job, table, chunk)
+            pixels = chunk.images * chunk.rows * chunk.columns
+            _sweep(job, Operands(*addresses, sums), table, size, pixels, is_first)
+
+
+@traced_routine(Task)
+def weight_grad(task: Any, value_size: int) -> None:
+    """`task.weights` is the output's gradient, and `task.out` has one weight for each split."""
+    job = load_record(task.details, WeightGrad)
+    whole, sums = job.grid.whole, task.scratch + job.sums
+    at, size = locate(job.grid, task.number)
+    with when(load_record(task.scratch - MEMO_BYTES, int).equals(0)):
+        # Tiles also multiply leftover bytes, which may be subnormals, slow on some chips.
+        cells, still = Axes(1, 1, 1, job.cleared), Axes(0, 0, 0, 0)
+        call_routine(
+            job.copy, Copy(cells, job.zero, still, task.scratch, Axes(0, 0, 0, value_size))
+        )
+
+    first, end = (job.chunk_count * (at.images + i) // whole.images for i in (0, 1))
+    for number in loop(first, end):
+        _add_chunk(job, task, at, size, number, number.equals(first))
+
+    channels = size.groups * size.outputs
+    add_lanes(sums, channels * job.vector_sums, value_size)
+    start = at.groups * whole.outputs + at.outputs, at.rows, 0, 0
+    to = task.out + job.out + at.images * job.split_stride + offset(start, job.out_strides)
+    shape = Axes(channels, size.rows, job.kernel_rows, job.kernel_columns)
+    call_routine(job.copy, Copy(shape, sums, job.sums_strides, to, job.out_strides))
