@@ -1,6 +1,8 @@
 """Pick the device and the algorithm for a problem."""
 
-from .cpu import direct
+import math
+
+from .cpu import direct, stencil
 from .problem import Problem
 from .schedule import Algorithm, Declined, Proposal, Schedule
 
@@ -9,6 +11,7 @@ CPU_ALGORITHMS: list[Algorithm] = [
     direct.PixelVectors,
     direct.PlaneColumns,
     direct.InterleavedColumns,
+    stencil.InPlaceColumns,
 ]
 
 
@@ -29,6 +32,7 @@ def _cheapest(algorithms: list[Algorithm], problem: Problem, threads: int) -> Sc
         proposal.compile()  # another image size may choose it, and must not wait then
     best, *others = sorted(proposals, key=lambda proposal: proposal.cycles)
     schedule = best.schedule()
+    others = [other for other in others if other.cycles < math.inf]
     slower = [f"{other.name} would take {other.cycles / best.cycles:.2f}x" for other in others]
     schedule.reason = "; ".join(slower) or "the only algorithm for this weight and these options"
     return schedule

@@ -28,7 +28,7 @@ class Schedule:
 
 class Proposal(Protocol):
     name: str
-    cycles: float  # estimated time
+    cycles: float  # estimated time; infinite if it cannot take this size of input
 
     def compile(self) -> Any:
         """Compile the kernels, which never depend on image or batch size."""

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import threads, weights
-from ..kernels.cpu import launch, target, tiles
+from ..kernels.cpu import target, tiles
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.direct import STREAMS_BYTES, Ahead, Direct, Siting, direct
@@ -20,9 +19,9 @@ from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ..kernels.cpu.tiles import COLUMN_ROWS, SITE_BYTES, Operands
 from ..problem import Problem
 from ..schedule import Declined, Schedule
-from . import footprints, staging, taps
+from . import footprints, jobs, staging, taps
 from .blocking import Cost, ceil_div, choose_blocks, round_up
-from .packing import Panels, packer
+from .packing import Panels, packer, panels_of
 from .staging import Line
 
 
@@ -156,17 +155,7 @@ class _DirectSum(ABC):
         return Cost(cycles, touched)
 
     def panels(self) -> Panels:
-        problem = self.problem
-        return Panels(
-            problem.groups,
-            problem.outputs,
-            problem.taps,
-            self.width,
-            problem.types.precision,
-            problem.sum_type,
-            *weights.strides(problem),
-            self.may_skip,
-        )
+        return panels_of(self.problem, self.width, self.may_skip)
 
     def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
         return Operands(0, 0, sums.channels * (self.lanes if self.across_channels else 1))
@@ -174,7 +163,9 @@ class _DirectSum(ABC):
     def reads_leftovers(self) -> bool:
         """Whether partial tiles read scratch that nothing wrote. Subnormals there could be slow."""
         across = self.whole.columns * self.period % self.lanes or self.period % self.lanes
-        return bool(across or self.whole.columns % self.site_columns or self.whole.rows % self.site_rows)
+        return bool(
+            across or self.whole.columns % self.site_columns or self.whole.rows % self.site_rows
+        )
 
     def ahead(self, tables: Tables, layout: _Layout, panels: Panels) -> Ahead:
         problem, block = self.problem, self.blocking.block
@@ -194,7 +185,9 @@ class _DirectSum(ABC):
             indices += map(footprints.positions, layout.lines)
             streams[0] = footprints.footprint(tables, indices, x.strides, task)
         # Stores that tiles make once need no help: the chip buffers them.
-        if math.prod(out.shape) * out.dtype.itemsize > cached and (layout.sums or self.partials > 1):
+        if math.prod(out.shape) * out.dtype.itemsize > cached and (
+            layout.sums or self.partials > 1
+        ):
             shape = layout.sums_shape._replace(channels=layout.sums_shape.channels // parts)
             streams[1] = footprints.footprint(tables, [*map(np.arange, shape)], out.strides, task)
         if problem.outputs > 1 and panels.group_bytes > L2_BYTES / 2:
@@ -209,7 +202,7 @@ class _DirectSum(ABC):
 
     def schedule(self) -> Schedule:
         problem, tables, panels = self.problem, Tables(), self.panels()
-        block, tasks, workers, _ = self.blocking
+        block = self.blocking.block
         layout = self.layout(block)
         rows, columns = layout.lines
         staged, sums = layout.staged, layout.sums or problem.out.strides
@@ -267,21 +260,9 @@ class _DirectSum(ABC):
             self.ahead(tables, layout, panels),
         )
         scratch_bytes = layout.scratch_bytes + STREAMS_BYTES + 8 * (len(regions) + 1)
-        job = launch.make_job(direct(), tables.add(details), tasks, scratch_bytes)
-        address = tables.add(job)
-        return Schedule(
-            problem,
-            f"cpu ({target.NAME})",
-            f"{self.name}, in {sum_type}",
-            workers,
-            tasks,
-            workers * job.pitch,
-            panels,
-            packer(panels, self.available),
-            threads.launcher(job, address, workers),
-            address,
-            tables,
-        )
+        work = jobs.Work(direct(), details, tables, self.blocking, scratch_bytes)
+        name = f"{self.name}, in {sum_type}"
+        return jobs.schedule(problem, name, work, panels, packer(panels, self.available))
 
 
 class _OuterTiles(_DirectSum):

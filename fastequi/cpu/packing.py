@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import threads
+from .. import threads, weights
 from ..arrays import Array
 from ..dtypes import DType
 from ..kernels.cpu import launch, pack
 from ..kernels.cpu.records import Tables
+from ..problem import Problem
 from .blocking import ceil_div
 from .staging import copier
 
@@ -41,6 +42,12 @@ class Panels(NamedTuple):
     @property
     def group_bytes(self) -> int:
         return ceil_div(self.outputs, self.width) * self.panel_bytes
+
+
+def panels_of(problem: Problem, width: int, flags_nonfinite: bool = False) -> Panels:
+    sizes = problem.groups, problem.outputs, problem.taps, width
+    types = problem.types.precision, problem.sum_type
+    return Panels(*sizes, *types, *weights.strides(problem), flags_nonfinite)
 
 
 @functools.lru_cache(256)

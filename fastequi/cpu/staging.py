@@ -1,7 +1,7 @@
 """Lay out a block's padded input in scratch, and plan the way of its sums to the output."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,11 +97,17 @@ def copier(*dtypes: DType) -> int:
     return copy.copy(target.lanes(widest), *forms)
 
 
-def constants(tables: Tables, values: list[float], precision: DType, stored: DType) -> int:
-    """The address of some values, 8 bytes apart."""
+def constants(
+    tables: Tables, values: list[Any], precision: DType, stored: DType, pitch: int = 8
+) -> int:
+    """The address of some values, `pitch` bytes apart."""
     with np.errstate(over="ignore"):
-        spaced = np.repeat(np.array(values, precision).astype(stored), 8 // stored.itemsize)
-    return tables.add(spaced.view(np.int64))
+        spaced = np.repeat(np.array(values, precision).astype(stored), pitch // stored.itemsize)
+    return tables.add(np.resize(spaced, round_up(len(spaced), 8)).view(np.int64))
+
+
+def mode_of(slide: Slide) -> int:
+    return int(getattr(padding, slide.mode.upper()))
 
 
 def staging(
@@ -119,7 +125,7 @@ def staging(
     rows, columns = (
         Axis(
             slide.size,
-            getattr(padding, slide.mode.upper()),
+            mode_of(slide),
             fill,
             slide.stride,
             line.step,

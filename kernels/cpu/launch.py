@@ -60,8 +60,13 @@ def _work(share: _Share) -> None:
     job = _read_job(share.job, 0)
     first = share.workspace + -share.workspace % LINE_BYTES
     memo = first + share.thread * job.pitch + LINE_BYTES
+    scratch = memo + MEMO_BYTES
     for word in range(_MEMO_WORDS):
         write(memo, word, 0)
+    if share.threads == 1:
+        for number in range(job.tasks):
+            invoke(job.task, Task(job.details, share.x, share.weights, share.out, scratch, number))
+        return
     for turn in range(share.threads):
         owner = (share.thread + turn) % share.threads
         start, stop = job.tasks * owner // share.threads, job.tasks * (owner + 1) // share.threads
@@ -69,8 +74,7 @@ def _work(share: _Share) -> None:
             number = start + take_ticket(first + owner * job.pitch)
             if number >= stop:
                 break
-            task = Task(job.details, share.x, share.weights, share.out, memo + MEMO_BYTES, number)
-            invoke(job.task, task)
+            invoke(job.task, Task(job.details, share.x, share.weights, share.out, scratch, number))
 
 
 @helper

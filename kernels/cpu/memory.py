@@ -28,11 +28,14 @@ def _pointer(address: Value, pointee: ir.Type) -> ir.Value:
     return builder().inttoptr(address.ir, pointee.as_pointer())
 
 
+def _bit_mask(bits: Value, lanes: int) -> ir.Value:
+    return builder().bitcast(bits.cast("trunc", ir.IntType(lanes)).ir, ir.VectorType(BIT, lanes))
+
+
 def _mask(count: Value, lanes: int) -> ir.Value:
     count = minimum(maximum(count, 0), lanes)
     if target.FREE_MASKS:
-        bits = ((constant(1) << count) - 1).cast("trunc", ir.IntType(lanes))
-        return builder().bitcast(bits.ir, ir.VectorType(BIT, lanes))
+        return _bit_mask((constant(1) << count) - 1, lanes)
     indices = Value(ir.VectorType(I32, lanes)([I32(lane) for lane in range(lanes)]))
     return (indices < count.cast("trunc", I32)).ir
 
@@ -48,9 +51,19 @@ def load(address: Value, element: ir.Type, lanes: int = 1, count: Value | None =
         if whole:
             result.value = load(address, element, lanes)
         else:
-            operands = pointer, I32(1), _mask(count, lanes), vector(None)
-            result.value = Value(call(f"llvm.masked.load.{mangle(vector)}.p0", vector, *operands))
+            result.value = _masked_load(address, _mask(count, lanes), result.value)
     return result.value
+
+
+def load_lanes(address: Value, bits: Value, others: Value) -> Value:
+    """The lanes whose bits are set from memory, the rest from `others`."""
+    return _masked_load(address, _bit_mask(bits, others.lanes), others)
+
+
+def _masked_load(address: Value, mask: ir.Value, others: Value) -> Value:
+    vector = others.ir.type
+    operands = _pointer(address, vector), I32(1), mask, others.ir
+    return Value(call(f"llvm.masked.load.{mangle(vector)}.p0", vector, *operands))
 
 
 def store(address: Value, value: Value, count: Value | None = None) -> None:

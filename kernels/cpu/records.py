@@ -41,7 +41,7 @@ def unpack(wrap: Callable[..., Any], builder: ir.IRBuilder, value: ir.Value, lay
 
 def _flatten(record: Any) -> Iterator[Any]:
     for field in record:
-        if isinstance(field, tuple):
+        if isinstance(field, tuple | list):
             yield from _flatten(field)
         else:
             yield field

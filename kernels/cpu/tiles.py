@@ -9,7 +9,7 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, select, when
+from ..trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, when
 from . import target
 from .ahead import advance
 from .compiler import traced_routine
@@ -153,6 +153,23 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
                     tile(start, bias, first, height, shorter + 1)
 
 
+def add_column(sums: list[Cell], rows: Any, weights: Iterator[Value]) -> None:
+    for u, weight in enumerate(weights):
+        for row, total in enumerate(sums):
+            total.value = fma(rows[row + u], weight, total.value)
+
+
+def column_outputs(
+    sums: list[Cell], address: Value, step: Value, rows: Value
+) -> Iterator[tuple[Value, Value]]:
+    """(address, sum) for the first `rows` of a column tile."""
+    with ExitStack() as nested:
+        for row, total in enumerate(sums):
+            nested.enter_context(when(rows > row))
+            yield address, total.value
+            address = opaque(address + step)
+
+
 @traced_routine(Sweep)
 def column_tile(sweep: Any, size: int, weight_vectors: bool, tall: bool, rest: int) -> None:
     """sums[row] += x[row + u] * weight[u] down each kernel column, for one channel a lane.
@@ -168,18 +185,14 @@ def column_tile(sweep: Any, size: int, weight_vectors: bool, tall: bool, rest: i
         for _ in range(COLUMN_ROWS + depth - 2):
             addresses.append(opaque(addresses[-1] + step.x))
         rows = _Lazy(lambda i: load(addresses[i], real, lanes))
-        for u in range(depth):
-            weight = read_weight(weights, real, lanes)
-            weights = opaque(weights + step.weight)
-            for row, total in enumerate(sums):
-                total.value = fma(rows[row + u], weight, total.value)
+        taps = [weights]
+        for _ in range(depth - 1):
+            taps.append(opaque(taps[-1] + step.weight))
+        add_column(sums, rows, (read_weight(tap, real, lanes) for tap in taps[:depth]))
 
     def outputs(out: Value, site: Any, sums: list[Cell]) -> Iterator[tuple[Value, Value, Value]]:
-        with ExitStack() as nested:
-            for row, total in enumerate(sums):
-                nested.enter_context(when(site.rows > row))
-                yield out, total.value, site.lanes
-                out = opaque(out + step.out)
+        for address, total in column_outputs(sums, out, step.out, site.rows):
+            yield address, total, site.lanes
 
     for start, bias in _groups(sweep):
         for place in loop(sweep.sites, sweep.sites + sweep.site_count * SITE_BYTES, SITE_BYTES):

@@ -1,0 +1,106 @@
+"""Small kernels on single planes, read in place: a column tile that pads as it loads.
+
+Rows are found through a table, so padded rows cost nothing. A vector that crosses the left or the
+right edge is put together from masked loads, its *patches*, over the fill value.
+"""
+
+from typing import Any, NamedTuple
+
+from ..padding import FILLED
+from ..trace import FLOATS, Cell, Value, branches, constant, loop, minimum, select, when
+from . import target
+from .blocks import Grid, locate
+from .compiler import traced_routine
+from .copy import Axes, offset
+from .finish import Finish
+from .launch import Task
+from .memory import broadcast, load, load_lanes, prefetch, store
+from .pack import first_panel
+from .records import call_routine, load_record, size_of
+from .tiles import COLUMN_ROWS, add_column, column_outputs
+
+
+class Patch(NamedTuple):
+    offset: int  # from the start of the row to where lane 0 would lie
+    lanes: int  # a bit for each lane to load
+
+
+class Stencil(NamedTuple):
+    grid: Grid
+    x: Axes
+    out: Axes
+    width: int  # of the kernel
+    left: int  # padding
+    rows: int  # the address of each padded row's source index, or FILLED
+    filled_row: int  # the address of a row of the rows' fill
+    fill: int  # the address of the columns' fill
+    inner_start: int  # vectors that start in this range of columns cross no edge
+    inner_stop: int
+    # For each other vector, for each kernel column, the address of its first patch. The next
+    # entry ends the list.
+    edges: int
+    ahead: int  # bytes from a row to the one to prefetch; 0 for none
+    finish: int  # 0 if there is no activation
+    finishing: int
+
+
+@traced_routine(Task)
+def stencil(task: Any, size: int, height: int) -> None:
+    job = load_record(task.details, Stencil)
+    real, lanes = FLOATS[size], target.lanes(size)
+    at, block = locate(job.grid, task.number)
+    outputs, area = job.grid.whole.outputs, height * job.width
+    bottom, right = at.rows + block.rows, at.columns + block.columns
+
+    def edge_rows(rows: list[Value], column: Value, v: Value) -> list[Value]:
+        skipped = select(column < job.inner_start, 0, job.inner_stop - job.inner_start)
+        entry = (column - skipped) // lanes * job.width + v
+        values = [Cell(broadcast(job.fill, real, lanes)) for _ in rows]
+        for place in loop(
+            *(load_record(job.edges, int, entry + i) for i in (0, 1)), size_of(Patch)
+        ):
+            patch = load_record(place, Patch)
+            for row, value in zip(rows, values, strict=True):
+                value.value = load_lanes(row + patch.offset, patch.lanes, value.value)
+        return [value.value for value in values]
+
+    def tile(rows: list[Value], column: Value, kernel: Value, is_inner: bool) -> list[Cell]:
+        sums = [Cell(constant(0, real, lanes)) for _ in range(COLUMN_ROWS)]
+        for v in loop(0, job.width):
+            if is_inner:
+                xs = [load(row + (column + v - job.left) * size, real, lanes) for row in rows]
+            else:
+                xs = edge_rows(rows, column, v)
+            taps = (kernel + (u * job.width + v) * size for u in range(height))
+            add_column(sums, xs, (broadcast(tap, real, lanes) for tap in taps))
+        return sums
+
+    def strip(plane: Value, top: Value, kernel: Value, out: Value) -> None:
+        """COLUMN_ROWS rows of one output channel."""
+        indices = [load_record(job.rows, int, top + i) for i in range(COLUMN_ROWS + height - 1)]
+        rows = [select(i.equals(FILLED), job.filled_row, plane + i * job.x.rows) for i in indices]
+        bias = broadcast(kernel + area * size, real, lanes)
+        for column in loop(at.columns, right, lanes):
+            with when(job.ahead.differs(0)):
+                for row in rows[-COLUMN_ROWS:]:
+                    prefetch(row + (job.ahead + column * size))
+            for is_inner in branches((column >= job.inner_start) & (column < job.inner_stop)):
+                sums = tile(rows, column, kernel, is_inner)
+                for to, total in column_outputs(
+                    sums, out + column * size, job.out.rows, bottom - top
+                ):
+                    store(to, total + bias, minimum(right - column, lanes))
+
+    for image in loop(at.images, at.images + block.images):
+        for group in loop(at.groups, at.groups + block.groups):
+            plane, first = task.x + offset((image, group), job.x[:2]), group * outputs + at.outputs
+            for top in loop(at.rows, bottom, COLUMN_ROWS):
+                for channel in loop(first, first + block.outputs):
+                    kernel = first_panel(task.weights) + channel * (area + 1) * size
+                    strip(plane, top, kernel, task.out + offset((image, channel, top), job.out[:3]))
+
+    with when(job.finish.differs(0)):
+        start = Axes(at.images, at.groups * outputs + at.outputs, at.rows, at.columns)
+        shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
+        sums = task.out + offset(start, job.out)
+        call_routine(job.finish, Finish(job.finishing, sums, task.out, start, shape))
