@@ -2,6 +2,7 @@
 
 from . import reference
 from .cuda import cuda_available
+from .equivariance.check import check_equivariance
 from .equivariance.pooling import (
     avg_pool2d,
     blur_pool2d,
@@ -21,6 +22,7 @@ __all__ = [
     "Plan",
     "avg_pool2d",
     "blur_pool2d",
+    "check_equivariance",
     "conv2d",
     "conv2d_weight_grad",
     "conv_transpose2d",

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import dtypes, geometry
 from ..arrays import NUMPY, Array, accept, as_array
-from ..options import ModeLike, PairLike, pair, parse_options
+from ..options import ModeLike, Pair, PairLike, pair, parse_options
 from ..problem import Problem
 from . import operations, phases
 from .operations import Input, Operation, apply, plan, run
@@ -31,14 +31,16 @@ def translate(
     return apply(_translation, x, shift, padding_mode, fill, layout, device)
 
 
+def parse_shift(shift: Any) -> Pair:
+    return pair("shift", shift, -_FARTHEST)
+
+
 def _translation(x: Input, shift: Any, mode: Any, fill: Any, layout: Any, device: Any) -> Operation:
     options = parse_options(padding_mode=mode, fill=fill, layout=layout, device=device)
     options = operations.with_exact_fill(options, fill, x.spec.dtype)
     steps = []
     sizes = operations.image_size(x, options)
-    for step, size, rule in zip(
-        pair("shift", shift, -_FARTHEST), sizes, options.modes, strict=True
-    ):
+    for step, size, rule in zip(parse_shift(shift), sizes, options.modes, strict=True):
         steps.append((step + size // 2) % size - size // 2 if rule == "circular" else step)
     options = options._replace(padding=((steps[0], -steps[0]), (steps[1], -steps[1])))
     return Operation("translate", operations.selecting(x, (1, 1), options))
