@@ -4,14 +4,20 @@ Every public function crosses the boundary in the same way, with no copy:
 
     if is_chunked(x):
         ...                                # Dask arrays belong to `chunked`
-    x, origin = accept("x", x)             # a view with `shape`, `dtype` and `strides` in bytes
-    weight = as_array("weight", weight)    # always a NumPy array
+    x, origin = accept("x", x, stream)     # a NumPy array, or a `DeviceArray` if x is on a GPU
+    weight = as_array("weight", weight)    # always NumPy's; `as_operand` leaves it where it is
     y = origin.empty(shape, dtype)         # or `origin.writable(out)`, and then return `out`
     ...                                    # fill `y`, minding its strides
     return origin.wrap(y)
+
+`cuda/work.py` goes on from there, for calls that may involve a GPU.
 """
 
+import copy
 import functools
+import importlib
+import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,11 +29,64 @@ from .problem import Spec
 Array: TypeAlias = NDArray[Any]
 
 
+class DeviceArray:
+    """An array in a GPU's memory. Strides are in bytes, and None means C order.
+
+    `stream` may hold unfinished work on it, and `owner` is the library's array.
+    """
+
+    __slots__ = "address", "device", "dtype", "owner", "shape", "stream", "strides"
+
+    def __init__(
+        self,
+        address: int,
+        shape: tuple[int, ...],
+        dtype: DType,
+        strides: tuple[int, ...] | None,
+        device: int,
+        stream: int | None = None,
+        owner: Any = None,
+    ) -> None:
+        self.address, self.shape, self.dtype = address, shape, dtype
+        self.strides = strides or c_strides(shape, dtype.itemsize)
+        self.device, self.stream, self.owner = device, stream, owner
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def bounds(self) -> tuple[int, int]:
+        """The address of its first byte, and that after its last."""
+        low = high = self.address
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high + self.dtype.itemsize
+
+
+@functools.lru_cache(256)
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    sizes = [max(size, 1) for size in shape]
+    return tuple(itemsize * math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
+
+
+def dense_strides(array: Any) -> tuple[int, ...]:
+    """The strides of a copy that has no gaps and keeps the order of the axes in memory."""
+    shape, strides = array.shape, array.strides
+    order = sorted(range(len(shape)), key=lambda axis: (-abs(strides[axis]), shape[axis]))
+    dense = c_strides(tuple(shape[axis] for axis in order), array.dtype.itemsize)
+    return tuple(dense[order.index(axis)] for axis in range(len(shape)))
+
+
 class Origin:
     """The library that an array came from. This class is NumPy's, and serves lists too."""
 
     name = "a NumPy array"
     channels_last = False  # whether (N, C, H, W) results are laid out as (N, H, W, C)
+    device: int | None = None  # the GPU's number
+    stream: int | None = None  # the CUDA stream that the call runs on
 
     def view(self, name: str, value: Any) -> Any:
         _refuse_masked(name, value)
@@ -53,6 +112,52 @@ class Origin:
 NUMPY = Origin()
 
 
+class DeviceOrigin(Origin):
+    """A library whose arrays are on a GPU. Its views are `DeviceArray`s."""
+
+    device: int
+
+    def __init__(self, device: int, current_stream: int) -> None:
+        self.device = device
+        self.stream = self.current_stream = current_stream
+
+    def owns(self, value: Any) -> bool:
+        raise NotImplementedError
+
+    def writable(self, out: Any) -> Any:
+        if not self.owns(out):
+            raise wrong_out(self, out)
+        return _aligned("out", self.view("out", out))
+
+    def wrap(self, result: Any) -> Any:
+        """`result` must come from `empty`."""
+        return result.owner
+
+
+def _aligned(name: str, array: Any) -> Any:
+    """A GPU cannot read across its elements' boundaries, and trying ends the whole context."""
+    if type(array) is DeviceArray:
+        size = array.dtype.itemsize >> (array.dtype.kind == "c")
+        if size and math.gcd(array.address, *array.strides) % size:
+            raise ValueError(f"{name} is not aligned to {size} bytes, as a GPU needs; pass a copy")
+    return array
+
+
+def stream_handle(stream: Any) -> int:
+    """The number that the driver knows a stream by."""
+    handle = stream
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        handle = int((protocol() if callable(protocol) else protocol)[1])
+    elif hasattr(stream, "cuda_stream"):  # PyTorch's, before it had the protocol
+        handle = stream.cuda_stream
+    if type(handle) is not int or not 0 <= handle < 2**63:
+        raise TypeError(
+            f"stream must be a PyTorch, CuPy or Numba stream or its handle, got {stream!r}"
+        )
+    return handle
+
+
 @functools.cache
 def _libraries(kind: type) -> frozenset[str]:
     """Known by name, so that no library is imported before its arrays turn up."""
@@ -63,35 +168,60 @@ def is_chunked(value: Any) -> bool:
     return "dask" in _libraries(type(value))  # type: ignore[arg-type]
 
 
+_MODULES = {"torch": "pytorch", "jax": "jax", "jaxlib": "jax", "cupy": "cupy"}
+
+
 @functools.cache
-def _finder(kind: type) -> Any:
-    libraries = _libraries(kind)
-    if "torch" in libraries:
-        from .libraries.pytorch import origin_of
-    elif libraries & {"jax", "jaxlib"}:
-        from .libraries.jax import origin_of
-    else:
-        return lambda name, value: NUMPY
-    return origin_of
+def _finder(kind: Any) -> Callable[[str, Any], Origin]:
+    for library in _libraries(kind) & _MODULES.keys():
+        return _import(_MODULES[library])
+    return _by_interface
+
+
+def _import(module: str) -> Callable[[str, Any], Origin]:
+    return importlib.import_module(f".libraries.{module}", __package__).origin_of  # type: ignore[no-any-return]
+
+
+def _by_interface(name: str, value: Any) -> Origin:
+    is_on_gpu = hasattr(value, "__cuda_array_interface__")
+    return _import("interface")(name, value) if is_on_gpu else NUMPY
 
 
 def origin_of(name: str, value: Any) -> Origin:
-    return _finder(type(value))(name, value)  # type: ignore[no-any-return, arg-type]
+    kind: Any = type(value)
+    return _finder(kind)(name, value)
 
 
-def accept(name: str, value: Any) -> tuple[Any, Origin]:
+def accept(name: str, value: Any, stream: Any = None) -> tuple[Any, Origin]:
     """A view of the array that decides the result's kind, and its origin."""
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray and stream is None:
         return value, NUMPY
     origin = origin_of(name, value)
     if origin is NUMPY and is_chunked(value):
         raise TypeError(f"{name} is a Dask array, which this call does not take; use .compute()")
-    return origin.view(name, value), origin
+    if stream is not None:
+        origin = copy.copy(origin) if origin.device is None else origin  # host origins are shared
+        origin.stream = stream_handle(stream)
+    return _aligned(name, origin.view(name, value)), origin
+
+
+def as_operand(name: str, value: Any) -> Any:
+    """A NumPy array or a `DeviceArray`, wherever the value is."""
+    return _aligned(name, origin_of(name, value).view(name, value))
 
 
 def as_array(name: str, value: Any) -> Array:
-    """Any kind of array as NumPy's."""
-    return origin_of(name, value).view(name, value)  # type: ignore[no-any-return]
+    """Any kind of array as NumPy's. One on a GPU is copied."""
+    return on_cpu(as_operand(name, value))
+
+
+def on_cpu(array: Any) -> Array:
+    if type(array) is not DeviceArray:
+        return array  # type: ignore[no-any-return]
+    from .cuda import driver, work
+
+    with work.Work(driver.gpu(array.device), array.stream) as transfer:
+        return transfer.fetch(array)
 
 
 def _refuse_masked(name: str, value: Any) -> None:
@@ -122,13 +252,25 @@ def spec(array: Any) -> Spec:
     return Spec(array.shape, array.dtype, array.strides)
 
 
-def overlap(x: Array, out: Array) -> bool:
+def overlap(x: Any, out: Any) -> bool:
     """Whether the two may share memory. Arrays that own theirs are much quicker to tell apart."""
+    if type(x) is DeviceArray or type(out) is DeviceArray:
+        if type(x) is not type(out):
+            return False
+        first, second = x.bounds(), out.bounds()
+        return bool(first[0] < second[1] and second[0] < first[1])
     if x.flags.owndata and out.flags.owndata:
         return x is out
     return np.may_share_memory(x, out)
 
 
-def detached(x: Array) -> Array:
+def detached(x: Any, origin: Origin = NUMPY) -> Any:
     """A copy of `x` in memory of its own, for an `out` that overlaps it."""
-    return x.copy(order="K")
+    if type(x) is not DeviceArray:
+        return x.copy(order="K")
+    from .cuda import driver, work
+
+    target = origin.empty(x.shape, x.dtype)
+    with work.Work(driver.gpu(x.device), origin.stream) as transfer:
+        transfer.copy(transfer.read(x), transfer.write(target))
+    return target

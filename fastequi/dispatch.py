@@ -1,8 +1,14 @@
 """Pick the device and the algorithm for a problem."""
 
+import dataclasses
 import math
+from typing import Any
 
+from .arrays import Origin, dense_strides
 from .cpu import direct, stencil
+from .cuda import cuda_available
+from .cuda.work import check_no_stream, named_gpu, on_host
+from .kernels.cpu.copy import Axes
 from .problem import Problem
 from .schedule import Algorithm, Declined, Proposal, Schedule
 
@@ -14,20 +20,64 @@ CPU_ALGORITHMS: list[Algorithm] = [
     stencil.InPlaceColumns,
 ]
 
-
-def dispatch(problem: Problem, threads: int) -> Schedule:
-    if (problem.options.device or "").startswith("cuda"):
-        raise RuntimeError(f"device={problem.options.device!r}: this release has no GPU kernels")
-    return _cheapest(CPU_ALGORITHMS, problem, threads)
+# What "auto" assumes: a CPU's clock, and copies from pageable memory over PCIe.
+_CPU_CLOCK, _TRAVEL_SECONDS, _TRAVEL_BYTES_PER_SECOND = 3.5e9, 60e-6, 8e9
 
 
-def _cheapest(algorithms: list[Algorithm], problem: Problem, threads: int) -> Schedule:
+def dispatch(problem: Problem, threads: int, home: int | None = None) -> Schedule:
+    """`home` is the GPU that holds x and out, or None for the host."""
+    device = problem.options.device
+    if device == "auto" and home is None:
+        schedule, why = _automatic(problem, threads)
+    else:
+        gpu = named_gpu(device, home)
+        problem = _travelled(problem) if (gpu is None) != (home is None) else problem
+        schedule = _cheapest(_on_gpu(problem, gpu) if gpu else _on_cpu(problem, threads))
+        why = "as asked" if device not in (None, "auto") else "where x is"
+    schedule.device_reason = why
+    return schedule
+
+
+def _automatic(problem: Problem, threads: int) -> tuple[Schedule, str]:
+    on_cpu = _on_cpu(problem, threads)
+    here = min(proposal.cycles for proposal in on_cpu) / _CPU_CLOCK
+    size = sum(math.prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.out))
+    travel = _TRAVEL_SECONDS + size / _TRAVEL_BYTES_PER_SECOND
+    if here <= travel:
+        return _cheapest(on_cpu), "auto: the work would not repay the copies to a GPU"
+    if not cuda_available():
+        return _cheapest(on_cpu), "auto: there is no usable GPU"
+    from .cuda.costs import CLOCK
+
+    on_gpu = _on_gpu(_travelled(problem), named_gpu("cuda", None))
+    there = travel + min(proposal.cycles for proposal in on_gpu) / CLOCK
+    why = f"auto: an estimated {here * 1e3:.2g} ms on the CPU, {there * 1e3:.2g} ms by the GPU"
+    return _cheapest(on_gpu if there < here else on_cpu), why
+
+
+def _travelled(problem: Problem) -> Problem:
+    """The problem for copies of x and out on the other device."""
+    x, out = (v._replace(strides=Axes(*dense_strides(v))) for v in (problem.x, problem.out))
+    return dataclasses.replace(problem, x=x, out=out)
+
+
+def _on_gpu(problem: Problem, gpu: Any) -> list[Proposal]:
+    from .cuda import gemm, halo
+
+    return [gemm.ImplicitGemm(problem, gpu), halo.HaloTile(problem, gpu)]
+
+
+def _on_cpu(problem: Problem, threads: int) -> list[Proposal]:
     proposals: list[Proposal] = []
-    for algorithm in algorithms:
+    for algorithm in CPU_ALGORITHMS:
         try:
             proposals.append(algorithm(problem, threads))
         except Declined:
             continue
+    return proposals
+
+
+def _cheapest(proposals: list[Proposal]) -> Schedule:
     for proposal in proposals:
         proposal.compile()  # another image size may choose it, and must not wait then
     best, *others = sorted(proposals, key=lambda proposal: proposal.cycles)
@@ -36,3 +86,14 @@ def _cheapest(algorithms: list[Algorithm], problem: Problem, threads: int) -> Sc
     slower = [f"{other.name} would take {other.cycles / best.cycles:.2f}x" for other in others]
     schedule.reason = "; ".join(slower) or "the only algorithm for this weight and these options"
     return schedule
+
+
+def execute(schedule: Schedule, x: Any, prepared: Any, out: Any, origin: Origin) -> None:
+    """`schedule.run` for arrays on any device."""
+    if schedule.on_gpu:
+        schedule.on_gpu.run(x, prepared, out, origin.stream)
+    elif origin.device is None:
+        check_no_stream(schedule.problem.options.device, origin)
+        schedule.run(x, prepared, out)
+    else:
+        on_host(origin, lambda x, out: schedule.run(x, prepared, out), x, out)

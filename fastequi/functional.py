@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import threads
-from .arrays import NUMPY, accept, as_array, detached, is_chunked, overlap
-from .dispatch import dispatch
+from .arrays import NUMPY, accept, as_operand, detached, is_chunked, on_cpu, overlap
+from .dispatch import dispatch, execute
 from .layer import Conv2d
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, parse_options
 from .problem import Spec, check_allocation, describe
@@ -59,30 +59,30 @@ def conv2d(
         stream: the CUDA stream to run on.
         out: an array of the result's shape and type, which is filled and returned.
     """
-    origin, given = NUMPY, out
-    if type(x) is not np.ndarray:
+    origin, given, is_plain = NUMPY, out, True
+    if type(x) is not np.ndarray or stream is not None:
         if is_chunked(x):  # lazy, so it needs a layer's copy of the weights
             return Conv2d(
                 weight, bias, stride, padding, dilation, groups, padding_mode=padding_mode,
                 fill=fill, activation=activation, layout=layout, flip=flip, dtype=dtype,
                 exact=exact, device=device,
             )(x, out, stream)  # fmt: skip
-        x, origin = accept("x", x)
+        x, origin = accept("x", x, stream)
+        is_plain = False
     if type(weight) is not np.ndarray:
-        weight = as_array("weight", weight)
+        weight, is_plain = as_operand("weight", weight), False
     if bias is not None and type(bias) is not np.ndarray:
-        bias = as_array("bias", bias)
-    if stream is not None:
-        raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
+        bias, is_plain = as_operand("bias", bias), False
     if out is not None:
         out = origin.writable(out)
         if overlap(x, out):
-            x = detached(x)
+            x = detached(x, origin)
 
     arrays = (
         x.shape, x.dtype, x.strides, weight.shape, weight.dtype,
         None if bias is None else (bias.shape, bias.dtype),
         origin.channels_last if out is None else (out.shape, out.dtype, out.strides),
+        origin.device,
     )  # fmt: skip
     # Spelled out twice, since unpacking a tuple of them costs a tenth of a small call.
     try:
@@ -102,10 +102,16 @@ def conv2d(
         schedule = _schedule_for(arrays, threads.count, options)
 
     problem = schedule.problem
-    prepared = schedule.prepare(*real_weights(problem, weight, bias))
     if out is None:
         out = origin.empty(problem.out_shape, problem.out.dtype)
-    schedule.run(x, prepared, out)
+    if schedule.on_gpu:
+        schedule.on_gpu.run_once(x, weight, bias, out, origin.stream)
+    elif is_plain:
+        schedule.run(x, schedule.prepare(*real_weights(problem, weight, bias)), out)
+        return out if given is None else given
+    else:
+        prepared = schedule.prepare(*real_weights(problem, on_cpu(weight), on_cpu(bias)))
+        execute(schedule, x, prepared, out, origin)
     return origin.wrap(out) if given is None else given
 
 
@@ -126,8 +132,8 @@ def _schedule(arrays: Any, thread_count: int, *options: Any) -> Schedule:
 
 @lru_cache(CACHED_PLANS)
 def _schedule_for(arrays: Any, thread_count: int, options: Any) -> Schedule:
-    bias, out = (Spec(*given) if type(given) is tuple else None for given in arrays[5:])
+    bias, out = (Spec(*given) if type(given) is tuple else None for given in arrays[5:7])
     problem = describe(Spec(*arrays[:3]), Spec(*arrays[3:5]), bias, options, out, arrays[6] is True)
-    if out is None:
+    if out is None and arrays[7] is None:
         check_allocation(problem.out_shape, problem.out.dtype)
-    return dispatch(problem, thread_count)
+    return dispatch(problem, thread_count, arrays[7])

@@ -9,8 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import dtypes, threads
-from .arrays import Array, accept, as_array, detached, is_chunked, overlap, spec
-from .dispatch import dispatch
+from .arrays import (
+    NUMPY,
+    Array,
+    Origin,
+    accept,
+    as_array,
+    c_strides,
+    detached,
+    is_chunked,
+    overlap,
+    spec,
+)
+from .dispatch import dispatch, execute
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, integer, parse_options
 from .problem import Spec, check_allocation, check_weights, describe
 from .schedule import Schedule
@@ -48,23 +59,31 @@ class Plan:
         if isinstance(x, list | tuple):
             raise TypeError(f"x must be an array for a plan, got {type(x).__name__}")
         x, origin = accept("x", x)
-        y = origin.writable(out)
+        schedule, y = self._schedule, origin.writable(out)
+        if origin.device is not None and not (
+            schedule.on_gpu or schedule.problem.options.device == "cpu"
+        ):
+            raise ValueError("x is on a GPU, but this plan is for the CPU; use device='cuda'")
         _check_planned("x", x, self.x_shape, self.x_dtype)
         _check_planned("out", y, self.out_shape, self.out_dtype)
         _check_apart(x, y)
-        self._run(x, self._prepared, y)
+        execute(schedule, x, self._prepared, y, origin)
         return out
 
     def __repr__(self) -> str:
         schedule = self._schedule
+        threads, scratch = f"{schedule.threads}, sharing {schedule.tasks} tasks", "bytes"
+        if schedule.on_gpu:
+            threads = f"{schedule.threads} in each of {schedule.tasks} blocks"
+            scratch = "bytes of shared memory in each block"
         lines = {
             "problem": schedule.problem,
-            "device": schedule.device,
+            "device": f"{schedule.device}, {schedule.device_reason}",
             "algorithm": schedule.algorithm,
             "why": schedule.reason,
-            "threads": f"{schedule.threads}, sharing {schedule.tasks} tasks",
+            "threads": threads,
             "output": f"{self.out_shape} {self.out_dtype}",
-            "scratch": f"{schedule.scratch_bytes} bytes",
+            "scratch": f"{schedule.scratch_bytes} {scratch}",
         }
         return "\n".join(f"{name + ':':11}{value}" for name, value in lines.items())
 
@@ -77,12 +96,13 @@ def _check_planned(name: str, array: Any, shape: tuple[int, ...], dtype: np.dtyp
         raise ValueError(f"{name} must have the planned shape {shape}, got {array.shape}")
     if array.dtype != dtype:
         raise TypeError(f"{name} must have the planned type {dtype}, got {array.dtype}")
-    if not array.flags.c_contiguous:
+    axes = zip(shape, array.strides, c_strides(shape, dtype.itemsize), strict=True)
+    if 0 not in shape and any(size > 1 and stride != dense for size, stride, dense in axes):
         raise ValueError(f"{name} must be C-contiguous for a plan; the layer takes any strides")
 
 
 def _check_apart(x: Any, out: Any) -> None:
-    if np.may_share_memory(x, out):
+    if overlap(x, out):
         raise ValueError("out overlaps x; a plan needs separate arrays, or call the layer")
 
 
@@ -126,6 +146,7 @@ class Conv2d:
         check_weights(*self._specs, self._options)
         self._plans: dict[Hashable, Plan] = {}
         self._prepared: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self._on_gpu: dict[Hashable, Any] = {}
 
     @property
     def weight(self) -> Array:
@@ -158,19 +179,33 @@ class Conv2d:
             from .chunked import convolve
 
             return convolve(self, x, out, stream)
-        x, origin = accept("x", x)
-        if stream is not None:
-            raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
+        x, origin = accept("x", x, stream)
         if out is None:
-            key: Any = x.shape, x.dtype, x.strides, threads.count, origin.channels_last
-            plan = self._plans.get(key) or self._plan(key, spec(x), None, origin.channels_last)
+            key: Any = (
+                x.shape,
+                x.dtype,
+                x.strides,
+                threads.count,
+                origin.device,
+                origin.channels_last,
+            )
+            plan = self._plans.get(key) or self._plan(key, spec(x), None, origin)
             y = origin.empty(plan.out_shape, plan.out_dtype)
         else:
             y = origin.writable(out)
-            x = detached(x) if overlap(x, y) else x
-            key = x.shape, x.dtype, x.strides, threads.count, y.shape, y.dtype, y.strides
-            plan = self._plans.get(key) or self._plan(key, spec(x), spec(y))
-        plan._run(x, plan._prepared, y)
+            x = detached(x, origin) if overlap(x, y) else x
+            key = (
+                x.shape,
+                x.dtype,
+                x.strides,
+                threads.count,
+                origin.device,
+                y.shape,
+                y.dtype,
+                y.strides,
+            )
+            plan = self._plans.get(key) or self._plan(key, spec(x), spec(y), origin)
+        execute(plan._schedule, x, plan._prepared, y, origin)
         return origin.wrap(y) if out is None else out
 
     def adjoint(
@@ -196,13 +231,18 @@ class Conv2d:
         key = x, threads.count
         return self._plans.get(key) or self._plan(key, x, None)
 
-    def _plan(self, key: Hashable, x: Spec, out: Spec | None, channels_last: bool = False) -> Plan:
-        problem = describe(x, *self._specs, self._options, out, channels_last)
-        if out is None and x.strides is not None:
+    def _plan(self, key: Hashable, x: Spec, out: Spec | None, origin: Origin = NUMPY) -> Plan:
+        problem = describe(x, *self._specs, self._options, out, origin.channels_last)
+        if out is None and x.strides is not None and origin.device is None:
             check_allocation(problem.out_shape, problem.out.dtype)
-        schedule = dispatch(problem, threads.count)
+        schedule = dispatch(problem, threads.count, origin.device)
         prepared = self._prepared.get(schedule.preparation)
-        if prepared is None:
+        if prepared is None and schedule.on_gpu:
+            # Kept as long as the layer: a captured CUDA graph holds only the address.
+            kept = schedule.prepare(self._weight, self._bias)
+            prepared = self._on_gpu.setdefault(schedule.preparation, kept)
+            self._prepared[schedule.preparation] = prepared
+        elif prepared is None:
             prepared = schedule.prepare(*real_weights(problem, self._weight, self._bias))
             self._prepared[schedule.preparation] = prepared
         plan = Plan(x, schedule, prepared)

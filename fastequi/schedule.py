@@ -24,6 +24,10 @@ class Schedule:
     job: int = 0  # on the CPU, the address of the job that `run` launches
     keep_alive: Any = None
     reason: str = ""
+    device_reason: str = ""
+    # A `cuda.convolution.Runner`. Then `prepare` takes the caller's weights, not real ones, `run`
+    # takes a stream too, and threads, tasks and scratch count threads, blocks and shared memory.
+    on_gpu: Any = None
 
 
 class Proposal(Protocol):

@@ -217,10 +217,11 @@ def loop_while(condition: Callable[[], Value]) -> Iterator[None]:
 
 
 def _as_written(module: ir.Module) -> ir.MDValue:
-    hint = module.add_metadata(["llvm.loop.disable_nonforced"])
+    names = "disable_nonforced", "unroll.disable"  # NVVM knows only the second
+    hints = [module.add_metadata([f"llvm.loop.{name}"]) for name in names]
     # LLVM wants a loop's metadata to name itself first, which llvmlite has no call for.
     node = ir.MDValue(module, [], name=str(len(module.metadata)))
-    node.operands = (node, hint)
+    node.operands = (node, *hints)
     return node
 
 

@@ -1,8 +1,12 @@
-"""Plans for the GPU. Nothing here touches CUDA until it is asked for."""
+"""Plans for the GPU. Nothing here touches CUDA until it is asked for; `work` shows the way in."""
 
 
 def cuda_available() -> bool:
-    """Whether `device="cuda"` would work: numba-cuda is installed and finds a GPU."""
-    from numba import cuda
+    """Whether `device="cuda"` would work: the `cuda` extra is installed and finds a GPU."""
+    from . import driver
 
-    return getattr(cuda, "implementation", None) == "NVIDIA" and bool(cuda.is_available())
+    try:
+        driver.gpu(None)
+    except RuntimeError:
+        return False
+    return True

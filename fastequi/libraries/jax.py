@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Origin
+from ..arrays import DeviceArray, DeviceOrigin, Origin, c_strides
+from ..cuda import driver
 from ..dtypes import DType
 
 _ALIGNMENT = 64  # XLA copies memory that is less aligned
+_PER_THREAD_STREAM = 2  # CUDA's handle for each thread's own stream
+_NO_OUT = "JAX arrays are immutable, so they take no out; use the returned array"
 
 
 class _OnHost(Origin):
@@ -23,10 +26,42 @@ class _OnHost(Origin):
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
     def writable(self, out: Any) -> Any:
-        raise TypeError("JAX arrays are immutable, so they take no out; use the returned array")
+        raise TypeError(_NO_OUT)
 
     def wrap(self, result: Any) -> Any:
         return jax.device_put(result, self._placement, may_alias=True)
+
+
+class _OnGpu(DeviceOrigin):
+    """JAX does not show its streams, so the host waits for the input and then for the result."""
+
+    name = "a JAX array"
+
+    def __init__(self, placement: Any) -> None:
+        super().__init__(placement.local_hardware_id, _PER_THREAD_STREAM)
+        self._placement = placement
+
+    def view(self, name: str, value: Any) -> DeviceArray:
+        address, order = (
+            value.block_until_ready().unsafe_buffer_pointer(),
+            value.format.layout.major_to_minor,
+        )
+        dense = c_strides(tuple(value.shape[axis] for axis in order), value.dtype.itemsize)
+        strides = tuple(dense[order.index(axis)] for axis in range(value.ndim))
+        return DeviceArray(address, value.shape, value.dtype, strides, self.device, None, value)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        with jax.enable_x64(True):  # or JAX would allocate half the bytes
+            return self.view("out", jax.numpy.zeros(shape, dtype, device=self._placement))
+
+    def writable(self, out: Any) -> Any:
+        raise TypeError(_NO_OUT)
+
+    def wrap(self, result: Any) -> Any:
+        gpu = driver.gpu(self.device)
+        with gpu:
+            gpu.finish(self.stream or 0)
+        return result.owner.astype(jax.dtypes.canonicalize_dtype(result.dtype))
 
 
 def origin_of(name: str, array: Any) -> Origin:
@@ -37,4 +72,12 @@ def origin_of(name: str, array: Any) -> Origin:
     if not isinstance(array, jax.Array):
         return Origin()
     device = min(array.devices(), key=lambda device: device.id)
+    if _is_cuda(device):
+        if len(array.devices()) > 1:
+            raise ValueError(f"{name} is sharded over several GPUs; pass one of its shards")
+        return _OnGpu(device)
     return _OnHost(device if array.committed or device.platform != "cpu" else None)
+
+
+def _is_cuda(device: Any) -> bool:
+    return bool(device.platform == "gpu" and "cuda" in device.client.platform_version)

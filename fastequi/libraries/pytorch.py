@@ -1,12 +1,13 @@
 """PyTorch tensors."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 
 from .. import dtypes
-from ..arrays import Origin, wrong_out
+from ..arrays import DeviceArray, DeviceOrigin, Origin, wrong_out
 from ..dtypes import DType
 
 
@@ -38,6 +39,58 @@ class _OnHost(Origin):
 _ON_HOST = _OnHost(False), _OnHost(True)
 
 
+class _OnGpu(DeviceOrigin):
+    name = "a PyTorch tensor on the GPU"
+
+    def view(self, name: str, value: Any) -> DeviceArray:
+        return self._described(_readable(name, value))
+
+    def _described(self, tensor: torch.Tensor) -> DeviceArray:
+        dtype = dtypes.of_torch("x", tensor.dtype)
+        strides = _in_bytes(tensor.stride(), dtype.itemsize)
+        place = tensor.get_device(), self.current_stream
+        return DeviceArray(tensor.data_ptr(), tuple(tensor.shape), dtype, strides, *place, tensor)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        is_last = self.channels_last and len(shape) == 4
+        keywords: Any = {
+            "dtype": _torch_type(dtype),
+            "device": _cuda(self.device),
+            "memory_format": torch.channels_last if is_last else torch.contiguous_format,
+        }
+        if self.stream == self.current_stream:
+            return self._described(torch.empty(shape, **keywords))
+        # PyTorch reuses memory in the order of the stream that was current when it was taken.
+        with torch.cuda.stream(_wrapped(self.stream, self.device)):
+            return self._described(torch.empty(shape, **keywords))
+
+    def writable(self, out: Any) -> DeviceArray:
+        if not (isinstance(out, torch.Tensor) and out.is_cuda):
+            raise wrong_out(self, out)
+        return self._described(_written(out))
+
+
+@functools.lru_cache(256)
+def _in_bytes(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(stride * itemsize for stride in strides)
+
+
+@functools.cache
+def _torch_type(dtype: DType) -> Any:
+    return getattr(torch, dtype.name)
+
+
+@functools.cache
+def _cuda(index: int) -> torch.device:
+    return torch.device("cuda", index)
+
+
+def _wrapped(stream: int | None, device: int) -> Any:
+    return (
+        torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
+    )
+
+
 def origin_of(name: str, tensor: Any) -> Origin:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be an array, got {type(tensor).__name__}")
@@ -46,6 +99,12 @@ def origin_of(name: str, tensor: Any) -> Origin:
     channels_last = not tensor.is_contiguous() and tensor.is_contiguous(
         memory_format=torch.channels_last
     )
+    if tensor.is_cuda:
+        device = tensor.get_device()
+        # What Triton calls too; the public form builds a Stream, and takes microseconds.
+        origin = _OnGpu(device, torch._C._cuda_getCurrentRawStream(device))
+        origin.channels_last = channels_last
+        return origin
     if not tensor.is_cpu:
         raise ValueError(f"{name} is on device {tensor.device}; move it to 'cpu' or 'cuda'")
     return _ON_HOST[channels_last]

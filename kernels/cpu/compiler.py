@@ -31,7 +31,7 @@ def helper(function: Callable[..., Any]) -> Any:
 
 
 @functools.cache
-def _sources_digest() -> str:
+def sources_digest() -> str:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
@@ -42,7 +42,7 @@ def _renamed(function: Any, name: str, variant: Hashable, scope: dict[str, Any])
     Numba checks only the function's own file, and its index files take no lock. A name that holds
     every source, the variant and the chip gives each entry one possible content.
     """
-    identity = _sources_digest(), variant, config.CPU_NAME, sorted(target.FEATURES)
+    identity = sources_digest(), variant, config.CPU_NAME, sorted(target.FEATURES)
     copy = python_types.FunctionType(function.__code__, function.__globals__ | scope)
     copy.__qualname__ = f"{name}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     return copy

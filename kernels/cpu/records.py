@@ -39,10 +39,16 @@ def unpack(wrap: Callable[..., Any], builder: ir.IRBuilder, value: ir.Value, lay
     return layout(*fields) if fields else wrap(value)
 
 
-def _flatten(record: Any) -> Iterator[Any]:
+def rebuild(words: Iterator[Any], layout: Any) -> Any:
+    """The reverse of `flatten`."""
+    fields = [rebuild(words, member) for member in _members(layout)]
+    return layout(*fields) if fields else next(words)
+
+
+def flatten(record: Any) -> Iterator[Any]:
     for field in record:
         if isinstance(field, tuple | list):
-            yield from _flatten(field)
+            yield from flatten(field)
         else:
             yield field
 
@@ -55,7 +61,7 @@ class Tables:
 
     def add(self, table: Any) -> int:
         """Keep a record, a list of records or an integer array, and return its address."""
-        values = table if isinstance(table, np.ndarray) else list(_flatten(table))
+        values = table if isinstance(table, np.ndarray) else list(flatten(table))
         self._arrays.append(np.ascontiguousarray(values, np.int64))
         return self._arrays[-1].ctypes.data
 
@@ -73,7 +79,7 @@ def load_record(address: Value, layout: Any, index: Operand = 0) -> Any:
 
 def store_record(address: Value, record: Any, index: Operand = 0) -> None:
     """In traced code, store one of an array of records or integers."""
-    words = [_word(field) for field in _flatten([record])]
+    words = [_word(field) for field in flatten([record])]
     for offset, word in enumerate(words):
         store(address + (index * len(words) + offset) * 8, word)
 

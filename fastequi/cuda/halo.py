@@ -1,0 +1,136 @@
+"""Choose a halo tile, which suits few channels in a group, and channels that come last."""
+
+import itertools
+from collections.abc import Iterator
+
+from ..cpu.blocking import ceil_div
+from ..kernels.cuda import halo
+from ..kernels.cuda.block import SHARED_BYTES, VECTOR_BYTES, WARP, Kernel
+from ..kernels.cuda.halo import Seats, Tile
+from ..kernels.cuda.sums import Stages, Taps
+from .convolution import Choice, GpuProposal
+from .costs import SECTOR_BYTES, Demand, sector_bytes
+
+_THREADS = (64, 96, 128, 192, 256)
+_SUM_BYTES = 256  # a thread's outputs, which take as many registers again for their totals
+_MOST_UNROLLED = 2048  # multiply-adds for one kernel column
+_COPY, _FINISH = 7, 6  # instructions
+
+
+def _powers(total: int, most: int, least: int = 1) -> list[int]:
+    """Powers of two up to the first that covers `total`, which is itself a size if it is 3."""
+    sizes = [n for n in (1, 2, 4, 8, 16, 32, 64, 128) if least <= n <= most and n < 2 * total]
+    return [3 if n == 4 and total == 3 else n for n in sizes] or [least]
+
+
+def _halvings(total: int, most: int) -> Iterator[int]:
+    """Ever smaller pieces of at most `most`, each cutting `total` as evenly as it can."""
+    while most:
+        size = ceil_div(total, ceil_div(total, most))
+        yield size
+        most = size // 2
+
+
+class HaloTile(GpuProposal):
+    name = "halo tile"
+
+    def choices(self) -> Iterator[Choice]:
+        problem = self.problem
+        images, _, rows, columns = problem.out.shape
+        for tile in filter(None, map(self.staged, self.shapes())):
+            seats = tile.seats
+            blocks = images * ceil_div(problem.groups, seats.groups)
+            blocks *= ceil_div(problem.outputs, seats.teams * tile.thread_outputs)
+            blocks *= ceil_div(rows, seats.strips * tile.thread_rows)
+            yield self.priced(tile, blocks * ceil_div(columns, seats.columns), self.demand(tile))
+
+    def shapes(self) -> Iterator[Tile]:
+        problem, stages = self.problem, Stages(self.taps, self.taps)
+        height, width = problem.out.shape[2:]
+        interleaved = problem.x.is_interleaved, problem.out.is_interleaved
+        for outputs in _powers(problem.outputs, 8)[-2:]:
+            all_teams = ceil_div(problem.outputs, outputs)
+            for rows, teams, groups, columns, strips in itertools.product(
+                _powers(height, min(16, _SUM_BYTES // (self.size * outputs)))[-3:],
+                _powers(all_teams, 16)[-3:],
+                _powers(problem.groups, 32),
+                _powers(width, 128, 4),
+                (1, 2, 4, 8),
+            ):
+                threads = columns * strips * teams * groups
+                if threads in _THREADS and (groups == 1 or teams >= all_teams):
+                    seats = Seats(columns, strips, teams, groups)
+                    yield Tile(seats, rows, outputs, stages, *interleaved)
+        yield Tile(Seats(64, 1, 1, 1), 1, 1, stages, *interleaved)  # for outputs too few to share
+
+    def staged(self, tile: Tile) -> Tile | None:
+        """The tile with the largest box that fits shared memory."""
+        whole = self.taps
+        tallest = _MOST_UNROLLED // (tile.thread_rows * tile.thread_outputs)
+        channels = _halvings(whole.channels, max(8, 64 // (whole.columns * whole.rows)))
+        for box in itertools.chain(
+            (whole._replace(channels=n) for n in channels),
+            (Taps(1, n, whole.rows) for n in _halvings(whole.columns, whole.columns // 2)),
+            (Taps(1, 1, n) for n in _halvings(whole.rows, min(tallest, whole.rows // 2))),
+        ):
+            tile = tile._replace(stages=Stages(whole, box))
+            if (
+                box.rows <= tallest
+                and halo.most_shared_bytes(self.style, tile, self.size) <= SHARED_BYTES
+            ):
+                return tile
+        return None
+
+    def demand(self, tile: Tile) -> Demand:
+        problem, size, seats, stages = self.problem, self.size, tile.seats, tile.stages
+        layout, box, words = halo.tight_layout(self.style, tile, size), stages.box, size // 4
+        x, out, steps = problem.x.strides, problem.out.strides, stages.steps.count
+        sums, channels = tile.thread_rows * tile.thread_outputs, seats.teams * tile.thread_outputs
+        kernel_columns = stages.whole.channels * stages.whole.columns * stages.steps.rows
+        span = (tile.thread_rows - 1) * problem.rows.stride + (box.rows - 1) * problem.rows.dilation
+        x_loads = kernel_columns * min(span + 1, tile.thread_rows * box.rows)
+        weight_loads = kernel_columns * ceil_div(
+            box.rows * tile.thread_outputs * size, VECTOR_BYTES
+        )
+        weight_line = seats.groups * channels * box.rows
+        copies = steps * (
+            halo.sharing(layout.planes * layout.columns, layout.rows, tile.threads)[1]
+            + halo.sharing(weight_line, box.channels * box.columns, tile.threads)[1]
+        )
+
+        def traffic(
+            interleaved: bool, strides: tuple[int, ...], planes: int, columns: int
+        ) -> float:
+            """Bytes of sectors for one row of a block."""
+            if not interleaved:
+                return planes * sector_bytes(columns, strides[3], size)
+            pixel = ceil_div(planes * abs(strides[1]), SECTOR_BYTES) * SECTOR_BYTES
+            return min(pixel, max(abs(strides[3]), size)) * columns + SECTOR_BYTES
+
+        read = (
+            steps * layout.rows * traffic(tile.reads_interleaved, x, layout.planes, layout.columns)
+        )
+        written = traffic(tile.writes_interleaved, out, seats.groups * channels, seats.columns)
+        written *= seats.strips * tile.thread_rows
+        weights = problem.taps * seats.groups * channels * size
+        in_warp = seats.teams * seats.groups if tile.writes_interleaved else 1
+        turns = words * (2 if problem.columns.stride % 2 == 0 and in_warp < WARP // 2 else 1)
+        held = sums * (1 + stages.has_partials) + tile.thread_rows + 2 * tile.thread_outputs
+        return Demand(
+            tile.threads,
+            min(255, (held + 12) * words + 48),
+            layout.cells * size,
+            problem.taps * sums * words
+            + x_loads
+            + weight_loads
+            + copies * _COPY
+            + sums * _FINISH
+            + 200,
+            x_loads * turns + weight_loads * max(1.5, min(in_warp, WARP) / 8) + 3 * copies + sums,
+            read + written + weights,
+            2 * steps,
+        )
+
+    def kernel(self, choice: Choice) -> Kernel:
+        threads, resident = choice.demand.threads, choice.demand.resident
+        return halo.halo_tile(self.style, choice.tile, threads=threads, resident=resident)

@@ -1,0 +1,202 @@
+"""One call's work on a GPU: its arrays, its temporaries and its launches, in order on one stream.
+
+A public function runs on either device like this:
+
+    x, origin = accept("x", x, stream)      # a NumPy array or a `DeviceArray`
+    gpu = choose_gpu(device, origin)        # None for the CPU
+    y = origin.empty(shape, dtype)          # beside x
+    if gpu is None:
+        on_host(origin, run_on_cpu, x, y)   # just run_on_cpu(x, y), unless they are on a GPU
+    else:
+        with Work(gpu, origin.stream) as work:
+            source, target = work.read(x), work.write(y)   # host arrays travel, and come back
+            work.launch(kernel(size, threads=128), blocks, Arguments(source.address, ...))
+    return origin.wrap(y)
+
+Take strides from what `read` and `write` return. `kernels/cuda/block.py` says how to write a
+kernel; `kernels/cuda/images.py` pads and finishes, and `frames.py` here fills its records. Tests
+in tests/gpu/ get an emulated GPU that runs any such kernel, or a real one with `--gpu`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array, DeviceArray, Origin, dense_strides
+from ..dtypes import DType
+from ..kernels.cpu.copy import Axes
+from ..kernels.cuda import copy
+from ..kernels.cuda.block import Kernel
+from . import driver
+from .driver import Gpu, Launch
+
+
+def choose_gpu(device: str | None, origin: Origin) -> Gpu | None:
+    """Where a call runs. "auto" stays where x is: only a caller with a cost model can do better."""
+    gpu = named_gpu(device, origin.device)
+    if gpu is None:
+        check_no_stream(device, origin)
+    return gpu
+
+
+def named_gpu(device: str | None, home: int | None) -> Gpu | None:
+    if device == "cpu" or (home is None and device in (None, "auto")):
+        return None
+    number = (device or "").partition(":")[2]
+    if number and home not in (None, int(number)):
+        raise ValueError(f"x is on cuda:{home}, but device={device!r}; move x, or leave device out")
+    return driver.gpu(int(number) if number else home)
+
+
+def check_no_stream(device: str | None, origin: Origin) -> None:
+    if origin.device is None and origin.stream is not None and device != "auto":
+        raise ValueError(f"stream={origin.stream!r} needs a GPU; leave it out on the CPU")
+
+
+def on_host(origin: Origin, run: Callable[..., Any], *arrays: Any) -> None:
+    """`run(*arrays)` on NumPy arrays. It reads all but the last, and fills that."""
+    if origin.device is None:
+        run(*arrays)
+        return
+    *inputs, out = arrays
+    with Work(driver.gpu(origin.device), origin.stream) as work:
+        result = _laid_out_like(out)
+        run(*map(work.fetch, inputs), result)
+        work.copy(work.read(result), work.write(out))
+
+
+def _laid_out_like(array: Any) -> Array:
+    """An uninitialised NumPy array with no gaps, whose axes lie in the same order."""
+    memory = np.empty(math.prod(array.shape) * array.dtype.itemsize, np.uint8)
+    return np.ndarray(array.shape, array.dtype, memory, 0, dense_strides(array))
+
+
+def _is_dense(array: Any) -> bool:
+    axes = zip(array.shape, array.strides, dense_strides(array), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in axes)
+
+
+class Work:
+    """Use it in a `with`. The host waits at the end only if a host array is to be written."""
+
+    __slots__ = "_borrowed", "_results", "gpu", "stream"
+
+    def __init__(self, gpu: Gpu, stream: int | None) -> None:
+        self.gpu, self.stream = gpu, stream or 0
+        self._borrowed: list[int] = []
+        self._results: list[tuple[DeviceArray, Array]] = []
+
+    def __enter__(self) -> "Work":
+        self.gpu.__enter__()
+        return self
+
+    def __exit__(self, error: Any, *details: Any) -> None:
+        try:
+            for result, host in () if error else self._results:
+                self._download(result, host)
+        finally:
+            try:
+                for address in self._borrowed:
+                    self.gpu.give_back(address, self.stream)
+            finally:
+                self.gpu.__exit__()
+
+    def scratch(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        """An uninitialised C-contiguous array, until the `with` ends."""
+        return self._like(DeviceArray(0, shape, dtype, None, self.gpu.index))
+
+    def _like(self, array: Any) -> DeviceArray:
+        size = math.prod(array.shape) * array.dtype.itemsize
+        self._borrowed.append(self.gpu.borrow(max(size, 1), self.stream))
+        address, strides = self._borrowed[-1], dense_strides(array)
+        return DeviceArray(address, array.shape, array.dtype, strides, self.gpu.index)
+
+    def read(self, array: Array | DeviceArray) -> DeviceArray:
+        """The array on the GPU, ready for this stream. Host arrays get `dense_strides`."""
+        if isinstance(array, DeviceArray):
+            return self._ready(array)
+        self._refuse_capture()
+        # The driver copies pageable memory before it returns, but reads pinned memory later.
+        if not (_is_dense(array) and _is_pageable(array)):
+            given, array = array, _laid_out_like(array)
+            array[...] = given
+        uploaded = self._like(array)
+        if array.size:
+            self.gpu.upload(uploaded.address, array.ctypes.data, array.nbytes, self.stream)
+        return uploaded
+
+    def write(self, array: Array | DeviceArray) -> DeviceArray:
+        """Where kernels put all of the array's values. Host arrays get `dense_strides`."""
+        if isinstance(array, DeviceArray):
+            return self._ready(array)
+        self._refuse_capture()
+        self._results.append((self._like(array), array))
+        return self._results[-1][0]
+
+    def _ready(self, array: DeviceArray) -> DeviceArray:
+        if array.device != self.gpu.index:
+            raise ValueError(
+                f"an array on cuda:{array.device} was given to a call on cuda:{self.gpu.index}; "
+                "put all arrays on one device"
+            )
+        # A capture cannot wait for work outside it; whoever launches the graph orders that.
+        if array.stream not in (None, self.stream) and not self.gpu.is_capturing(self.stream):
+            self.gpu.order(array.stream, self.stream)  # type: ignore[arg-type]
+        return array
+
+    def _refuse_capture(self) -> None:
+        if self.gpu.is_capturing(self.stream):
+            raise RuntimeError(
+                "a CUDA graph cannot capture a copy to or from the host; put every array on the "
+                "GPU, or keep the weights in a Conv2d"
+            )
+
+    def detached(self, array: DeviceArray) -> DeviceArray:
+        """A copy with `dense_strides`, for an `out` that overlaps the array."""
+        target = self._like(array)
+        self.copy(self._ready(array), target)
+        return target
+
+    def copy(self, source: DeviceArray, target: DeviceArray) -> None:
+        """Between arrays of one shape and type, with at most four axes."""
+        shape, parts = target.shape, 1 + (target.dtype.kind == "c")
+        order = sorted(range(len(shape)), key=lambda axis: -abs(target.strides[axis]))
+
+        def axes(values: Sequence[int], missing: int) -> Axes:
+            return Axes(*[missing] * (4 - len(order)), *(values[axis] for axis in order))
+
+        geometry = axes(shape, 1), axes(source.strides, 0), axes(target.strides, 0)
+        kernel = copy.copy(target.dtype.itemsize // parts, parts, threads=copy.THREADS)
+        arguments = copy.Copy(source.address, target.address, *geometry)
+        self.launch(kernel, -(-math.prod(shape) // copy.THREADS), arguments)
+
+    def fetch(self, array: Array | DeviceArray) -> Array:
+        """The array's values on the host, now, with `dense_strides` if they had to travel."""
+        if not isinstance(array, DeviceArray):
+            return array
+        self._refuse_capture()
+        host = _laid_out_like(array)
+        self._download(self._ready(array) if _is_dense(array) else self.detached(array), host)
+        return host
+
+    def _download(self, source: DeviceArray, host: Array) -> None:
+        landing = host if _is_dense(host) else _laid_out_like(host)
+        if host.size:
+            self.gpu.download(landing.ctypes.data, source.address, host.nbytes, self.stream)
+            self.gpu.finish(self.stream)
+        if landing is not host:
+            host[...] = landing
+
+    def launch(self, kernel: Kernel, blocks: int, arguments: Any) -> None:
+        """Any number of blocks, also none. A plan keeps a `driver.Launch`, which is quicker."""
+        Launch(self.gpu, kernel, blocks, arguments)(self.stream)
+
+
+def _is_pageable(array: Array) -> bool:
+    """Whether NumPy allocated the memory. Another library may have pinned its own."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray) and not owner.flags.owndata:
+        owner = owner.base
+    return isinstance(owner, np.ndarray)

@@ -1,0 +1,124 @@
+"""Compile a kernel for a GPU, which need not be present. Every PTX intrinsic is in this module."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from llvmlite import ir
+from numba import cuda
+
+from ..cpu.compiler import cache_folder, sources_digest
+from ..trace import F32, I32, I64, call, tracing
+from .block import VECTOR_BYTES, Kernel
+
+_GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
+
+
+def _as_written(instruction: str) -> Callable[..., ir.Value]:
+    def emit(self: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
+        real = operands[0].type
+        suffix, register = ("f32", "f") if real == F32 else ("f64", "d")
+        places = ", ".join(f"${i}" for i in range(len(operands) + 1))
+        signature = ir.FunctionType(real, [real] * len(operands))
+        constraints = f"={register}" + f",{register}" * len(operands)
+        return self.asm(
+            signature, f"{instruction}.{suffix} {places};", constraints, operands, False
+        )
+
+    return emit
+
+
+class PtxBuilder(ir.IRBuilder):
+    """The `block.Machine` of a real GPU."""
+
+    def __init__(self, block: ir.Block, context: Any) -> None:
+        super().__init__(block)
+        self._context = context
+
+    # NVVM and ptxas both fuse a * b + c, unless the instructions name their rounding.
+    fadd, fsub, fmul = _as_written("add.rn"), _as_written("sub.rn"), _as_written("mul.rn")
+    fneg = _as_written("neg")  # NVVM's dialect of LLVM has no such instruction
+
+    def thread_index(self) -> ir.Value:
+        return call("llvm.nvvm.read.ptx.sreg.tid.x", I32)
+
+    def block_index(self) -> ir.Value:
+        with tracing(self):
+            return self.zext(call("llvm.nvvm.read.ptx.sreg.ctaid.x", I32), I64)
+
+    def barrier(self) -> None:
+        call("llvm.nvvm.barrier0", ir.VoidType())
+
+    def shared_array(self, element: ir.Type, count: int) -> ir.Value:
+        name = self.module.get_unique_name("shared")
+        array = ir.GlobalVariable(self.module, ir.ArrayType(element, count), name, _SHARED)
+        array.linkage, array.align = "internal", VECTOR_BYTES
+        array.initializer = array.value_type(ir.Undefined)
+        return array
+
+    def global_pointer(self, address: ir.Value, pointee: ir.Type) -> ir.Value:
+        return self.inttoptr(address, pointee.as_pointer(_GLOBAL))
+
+    def multiply_add_wide(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        # NVVM would widen the factors first, and spend five instructions.
+        signature, text = ir.FunctionType(I64, [I32, I32, I64]), "mad.wide.s32 $0, $1, $2, $3;"
+        result = self.asm(signature, text, "=l,r,r,l", [a, b, c], False)
+        result.attributes.add("readnone")  # so that equal ones are shared
+        return result
+
+    def jitted(self, function: Callable[..., int], *arguments: ir.Value) -> ir.Value:
+        signature = cuda.int64(*[cuda.int64] * len(arguments))
+        return self._context.compile_internal(self, function, signature, arguments)
+
+
+def to_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
+    """The entry takes 64-bit integers: the arguments, then the number of its first block."""
+    from numba.cuda.extending import intrinsic
+
+    def generate(context: Any, into: ir.IRBuilder, signature: Any, values: Any) -> None:
+        machine = PtxBuilder(into.block, context)
+        *words, first = (machine.extract_value(values[0], i) for i in range(kernel.words + 1))
+        kernel.emit(machine, words, machine.add(first, machine.block_index()))
+        into.position_at_end(machine.block)
+
+    body = intrinsic(lambda _, words: (cuda.void(words), generate))
+
+    def entry(words: Any) -> None:
+        body(words)
+
+    entry.__qualname__ = kernel.body.__name__  # what profilers show
+    signature = cuda.void(cuda.types.UniTuple(cuda.int64, kernel.words + 1))
+    bounds = kernel.threads, kernel.resident
+    return str(cuda.compile_ptx(entry, signature, cc=capability, launch_bounds=bounds)[0])
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Machine code, since a driver refuses PTX from a toolkit newer than itself."""
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+
+    options = LinkerOptions(arch="sm_{}{}".format(*capability))
+    return bytes(Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code)
+
+
+def machine_code(kernel: Kernel, capability: tuple[int, int]) -> tuple[bytes, bytes]:
+    """The entry's name and the cubin that holds it, kept on disk beside the CPU's code."""
+    name, folder = kernel.body.__name__, cache_folder()
+    identity = sources_digest(), kernel.body.__module__, kernel[2:], capability
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    path = Path(folder or "") / f"{name}_{digest}.cubin"
+    try:
+        stored = path.read_bytes() if folder else b""
+    except OSError:
+        stored = b""
+    checksum, content = stored[:32], stored[32:]
+    if checksum != hashlib.sha256(content).digest():
+        ptx = to_ptx(kernel, capability)
+        entry = ptx.partition(".entry ")[2].partition("(")[0]
+        content = entry.encode() + b"\n" + assemble(ptx, capability)
+        if folder:
+            with contextlib.suppress(OSError):  # a reader rejects what is half written
+                path.write_bytes(hashlib.sha256(content).digest() + content)
+    entry_name, _, cubin = content.partition(b"\n")
+    return entry_name, cubin

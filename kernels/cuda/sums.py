@@ -1,0 +1,120 @@
+"""What both convolution kernels share: the stages of a sum, its registers and its weights."""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from .. import summation
+from ..trace import Cell, Operand, Value, constant, fma, minimum, size_of, when
+from .block import displaced, resized, split
+from .images import Frame
+from .pack import Matrix
+
+
+class Convolution(NamedTuple):
+    """The arguments of both kernels."""
+
+    x: int
+    weights: int  # from `pack`
+    out: int
+    frame: Frame
+    matrix: Matrix
+
+
+class Taps(NamedTuple):
+    """A number for each axis of the sum, slowest first."""
+
+    channels: Any
+    columns: Any
+    rows: Any
+
+    @property
+    def count(self) -> Any:  # type: ignore[override]
+        return self.channels * self.columns * self.rows
+
+
+class Stages(NamedTuple):
+    """A sum cut into the boxes that pass through shared memory.
+
+    A box is several whole channels, some whole columns of one channel, or part of one column. So
+    its taps are consecutive in the order of summation.
+    """
+
+    whole: Taps
+    box: Taps
+
+    @property
+    def steps(self) -> Taps:
+        return Taps(*(-(-total // size) for total, size in zip(*self, strict=True)))
+
+    @property
+    def partial(self) -> summation.Partial:
+        return summation.partial_sum(self.whole.rows, self.whole.columns)
+
+    @property
+    def has_partials(self) -> bool:
+        partial = self.partial
+        return bool(partial.channels < self.whole.channels or partial.columns < self.whole.columns)
+
+    def start(self, stage: Value) -> Taps:
+        digits = split(stage, *self.steps[::-1])[2::-1]
+        return Taps(*(digit * size for digit, size in zip(digits, self.box, strict=True)))
+
+    def extent(self, start: Taps) -> Taps:
+        """The box's size, less what is past the end. Sizes that never vary are Python's ints."""
+        axes = zip(start, *self, strict=True)
+        return Taps(
+            *(minimum(total - at, size) if total % size else size for at, total, size in axes)
+        )
+
+    def tap(self, at: Taps) -> Value:
+        return (at.channels * self.whole.columns + at.columns) * self.whole.rows + at.rows
+
+    def ends_partial(self, end: Taps) -> Value:
+        """Whether a partial sum ends with the tap just before these indices."""
+        whole, partial = self.whole, self.partial
+        ends = (end.columns >= whole.columns) & split(end.channels, partial.channels)[0].equals(0)
+        if partial.columns < whole.columns:
+            ends |= split(end.columns, partial.columns)[0].equals(0)
+        return ends & (end.rows >= whole.rows)  # type: ignore[no-any-return]
+
+
+class Sums:
+    """A thread's outputs in registers: the chain of each one's partial sum, and its total."""
+
+    def __init__(self, pixels: int, outputs: int, real: ir.Type, stages: Stages) -> None:
+        self._zero, self._stages = constant(0, real), stages
+        cells = [(pixel, output) for pixel in range(pixels) for output in range(outputs)]
+        self._chains = {cell: Cell(self._zero) for cell in cells}
+        self._totals = {cell: Cell(self._zero) for cell in cells if stages.has_partials}
+
+    def add(self, pixel: int, output: int, x: Value, weight: Value) -> None:
+        chain = self._chains[pixel, output]
+        chain.value = fma(x, weight, chain.value)
+
+    def reach(self, end: Taps) -> None:
+        """Start new chains if a partial sum ends just before `end`."""
+        if self._totals:
+            with when(self._stages.ends_partial(end)):
+                for cell, total in self._totals.items():
+                    total.value += self._chains[cell].value
+                    self._chains[cell].value = self._zero
+
+    def result(self, pixel: int, output: int, bias: Value) -> Value:
+        total = self._chains[pixel, output].value
+        return (self._totals[pixel, output].value + total if self._totals else total) + bias
+
+
+def weight_address(
+    arguments: Any, real: ir.Type, tap: Operand, group: Value, output: Value
+) -> Value:
+    """Where the packed matrix holds a weight. The tap after the last is the bias."""
+    matrix, size, index = arguments.matrix, size_of(real), group.element
+    column = group * resized(matrix.group_columns, index) + output
+    top = displaced(arguments.weights, column, constant(size))
+    return displaced(top, resized(tap, index), matrix.groups * matrix.group_columns * size)
+
+
+def tiles(total: Value, size: int, index_type: ir.Type) -> Value:
+    """How many tiles of `size` cover `total`."""
+    return split(resized(total, index_type) + (size - 1), size)[1]

@@ -1,0 +1,255 @@
+"""A stand-in for NVIDIA's driver bindings, whose two GPUs are the emulator and host memory.
+
+It refuses what the real one does: calls with no current context, a kernel or memory of another
+device, and unsafe calls while a stream is being captured.
+"""
+
+import contextlib
+import ctypes
+import enum
+import functools
+import itertools
+import threading
+import types
+
+import numpy as np
+from emulator import Emulated
+
+Status = enum.IntEnum(
+    "Status",
+    {
+        "CUDA_SUCCESS": 0,
+        "CUDA_ERROR_INVALID_VALUE": 1,
+        "CUDA_ERROR_OUT_OF_MEMORY": 2,
+        "CUDA_ERROR_NO_DEVICE": 100,
+        "CUDA_ERROR_INVALID_CONTEXT": 201,
+        "CUDA_ERROR_INVALID_HANDLE": 400,
+        "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": 900,
+    },
+)
+_GUARD = 4096  # bytes around each allocation, so that a stray access is reported and not a crash
+_CAPACITY = 1 << 33
+_emulated = functools.cache(Emulated)
+_running = threading.Lock()
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Properties:
+    def __init__(self):
+        self.location = types.SimpleNamespace()
+
+
+def _enum(*names):
+    return enum.IntEnum("Enum", names)
+
+
+class FakeDriver:
+    CUdevice_attribute = _enum(
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+        "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
+    )
+    CUpointer_attribute = _enum("CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL")
+    CUstreamCaptureMode = _enum("CU_STREAM_CAPTURE_MODE_GLOBAL", "CU_STREAM_CAPTURE_MODE_RELAXED")
+    CUstream_flags = _enum("CU_STREAM_NON_BLOCKING")
+    CUevent_flags = _enum("CU_EVENT_DISABLE_TIMING")
+    CUmemAllocationType = _enum("CU_MEM_ALLOCATION_TYPE_PINNED")
+    CUmemLocationType = _enum("CU_MEM_LOCATION_TYPE_DEVICE")
+    CUmemPool_attribute = _enum("CU_MEMPOOL_ATTR_RELEASE_THRESHOLD")
+    CUmemPoolProps, cuuint64_t = _Properties, int
+
+    def __init__(self):
+        self.calls = []  # (name, *arguments)
+        self.kernels = []  # of every launch
+        self.memory = {}  # address: (size, device, its NumPy array)
+        self.observer = None  # called with each block's kernel and accesses
+        self.in_numba = False
+        self._modules, self._graphs = [], {}
+        self._handles, self._thread = itertools.count(1000), threading.local()
+
+    def __getattr__(self, name):
+        function = object.__getattribute__(self, "_" + name)
+
+        def call(*arguments):
+            self.calls.append((name, *arguments))
+            try:
+                result = function(*arguments)
+            except _Refused as refusal:
+                return (Status[f"CUDA_ERROR_{refusal}"], None)
+            return (Status.CUDA_SUCCESS,) + (() if result is None else (result,))
+
+        return call
+
+    def names(self):
+        return [call[0] for call in self.calls]
+
+    def machine_code(self, kernel, capability):
+        """Stands for the compiler."""
+        self._modules.append(kernel)
+        return b"entry", str(len(self._modules) - 1).encode()
+
+    def allocate(self, size, device=0):
+        """The address of device memory that reads as NaN."""
+        if size > _CAPACITY:
+            raise _Refused("OUT_OF_MEMORY")
+        memory = np.full(size + 2 * _GUARD + 256, 0xFF, np.uint8)
+        address = memory.ctypes.data + _GUARD + -memory.ctypes.data % 256
+        self.memory[address] = size, device, memory
+        return address
+
+    @contextlib.contextmanager
+    def capture(self, stream):
+        """Record the stream's work without doing it. Yields a function that replays it."""
+        self._graphs[stream] = steps = []
+        try:
+            yield lambda: [step() for step in steps]
+        finally:
+            del self._graphs[stream]
+
+    def _enqueue(self, stream, step):
+        self._device()
+        assert type(stream) is int
+        self._graphs[stream].append(step) if stream in self._graphs else step()
+
+    def _stack(self):
+        return vars(self._thread).setdefault("contexts", [])
+
+    def _device(self):
+        if not self._stack():
+            raise _Refused("INVALID_CONTEXT")
+        return self._stack()[-1] - 1
+
+    def _unsafe_in_capture(self):
+        if self._graphs and getattr(self._thread, "mode", 1) == 1:
+            raise _Refused("STREAM_CAPTURE_UNSUPPORTED")
+        return self._device()
+
+    def _owner(self, address, size=1):
+        for start, (length, device, _) in list(self.memory.items()):
+            if start <= address and address + size <= start + length:
+                return device
+        raise _Refused("INVALID_VALUE")
+
+    def _cuInit(self, flags):
+        pass
+
+    def _cuDeviceGetCount(self):
+        return 2
+
+    def _cuDeviceGet(self, index):
+        return index
+
+    def _cuDeviceGetAttribute(self, attribute, device):
+        return (9, 0, self.multiprocessors)[attribute - 1]
+
+    multiprocessors = 1  # so that small problems get the tiles of large ones
+
+    def _cuDeviceGetName(self, length, device):
+        return b"Emulated".ljust(length, b"\0")
+
+    def _cuDevicePrimaryCtxRetain(self, device):
+        return device + 1
+
+    def _cuCtxPushCurrent(self, context):
+        self._stack().append(context)
+
+    def _cuCtxPopCurrent(self):
+        self._device()
+        return self._stack().pop()
+
+    def _cuCtxGetCurrent(self):
+        return [0, *self._stack()][-1]
+
+    _cuCtxGetDevice = _device
+
+    def _cuPointerGetAttribute(self, attribute, address):
+        return self._owner(address)
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        previous, self._thread.mode = getattr(self._thread, "mode", 1), mode
+        return previous
+
+    def _cuModuleLoadData(self, cubin):
+        return self._unsafe_in_capture(), self._modules[int(cubin)]
+
+    def _cuModuleGetFunction(self, module, name):
+        return module
+
+    def _new_handle(self, *flags):
+        self._device()
+        return next(self._handles)
+
+    _cuStreamCreate = _cuEventCreate = _new_handle
+
+    def _nothing(self, *arguments):
+        self._device()
+
+    _cuMemPoolSetAttribute = _cuEventRecord = _cuEventDestroy = _nothing
+
+    def _cuMemPoolCreate(self, properties):
+        self._unsafe_in_capture()
+        return properties.location.id
+
+    def _cuMemAlloc(self, size):
+        return self.allocate(size, self._unsafe_in_capture())
+
+    def _cuMemFree(self, address):
+        self._unsafe_in_capture()
+        del self.memory[address]
+
+    def _cuMemAllocFromPoolAsync(self, size, pool, stream):
+        assert pool == self._device()
+        return self.allocate(size, pool)
+
+    def _cuMemFreeAsync(self, address, stream):
+        if stream not in self._graphs:  # a graph keeps its memory
+            del self.memory[address]
+
+    def _cuMemcpyHtoDAsync(self, address, host, size, stream):
+        self._owner(address, size)
+        self._enqueue(stream, lambda: ctypes.memmove(address, host, size))
+
+    def _cuMemcpyDtoHAsync(self, host, address, size, stream):
+        self._owner(address, size)
+        self._enqueue(stream, lambda: ctypes.memmove(host, address, size))
+
+    def _cuStreamIsCapturing(self, stream):
+        self._device()
+        return int(stream in self._graphs)
+
+    def _cuStreamWaitEvent(self, stream, event, flags):
+        if stream in self._graphs:
+            raise _Refused("STREAM_CAPTURE_UNSUPPORTED")
+
+    def _cuStreamSynchronize(self, stream):
+        self._unsafe_in_capture()
+        self._cuStreamWaitEvent(stream, None, 0)
+
+    def _cuLaunchKernel(self, function, *arguments):
+        blocks, *shape, shared_bytes, stream, table, extra = arguments
+        device, kernel = function
+        if device != self._device():
+            raise _Refused("INVALID_HANDLE")
+        assert 0 < blocks < 2**31 and shape == [1, 1, kernel.threads, 1, 1]
+        assert shared_bytes == extra == 0
+        pointers = (ctypes.c_void_p * (kernel.words + 1)).from_address(table)
+        words = np.array([ctypes.c_int64.from_address(pointer).value for pointer in pointers])
+        self.kernels.append(kernel)
+        self._enqueue(stream, lambda: self._run(kernel, words, blocks, device))
+
+    def _run(self, kernel, words, blocks, device):
+        spans = [(at, at + m[0]) for at, m in list(self.memory.items()) if m[1] == device]
+        allocations = np.array(sorted(spans)).reshape(-1, 2).T
+        with _running:
+            emulated = _emulated(kernel)
+            for block in range(words[-1], words[-1] + blocks)[::-1]:  # no order is promised
+                if self.in_numba:
+                    emulated.run_in_numba(words, block)
+                    continue
+                log = emulated.run_block(words, block)
+                emulated.check(log, allocations)
+                if self.observer:
+                    self.observer(kernel, log)
