@@ -44,6 +44,39 @@ def channels_first(y, layout):
     return np.moveaxis(y, -1, -3) if layout == "NHWC" else y
 
 
+def _spaced(array):
+    wide = np.zeros([2 * size for size in array.shape], array.dtype)
+    view = wide[(slice(None, None, 2),) * array.ndim]
+    view[...] = array
+    return view
+
+
+def _unaligned(array):
+    return np.frombuffer(bytearray(b"?" + array.tobytes()), array.dtype, offset=1).reshape(
+        array.shape
+    )
+
+
+def _field(array):
+    records = np.zeros(array.shape, [("tag", "u1"), ("value", array.dtype)])
+    records["value"] = array
+    return records["value"]
+
+
+# Equal values, laid out in memory in other ways.
+VIEWS = {
+    "contiguous": np.copy,
+    "transposed": np.asfortranarray,
+    "axes rolled": lambda array: np.moveaxis(np.moveaxis(array, -1, 0).copy(), 0, -1),
+    "reversed": lambda array: np.flip(np.flip(array).copy()),
+    "spaced": _spaced,
+    "byte-swapped": lambda array: array.astype(array.dtype.newbyteorder()),
+    "unaligned": _unaligned,
+    "field of a record": _field,
+    "read-only": lambda array: np.broadcast_to(array, array.shape),
+}
+
+
 def start_python(*arguments, cwd=None, **environment):
     """A fresh interpreter that can import this fastequi and the tests' modules."""
     paths = os.pathsep.join(map(str, [Path(fastequi.__file__).parents[1], TESTS]))
