@@ -135,7 +135,12 @@ def _padding(value: Any, modes: tuple[str, str]) -> str | tuple[Pair, Pair]:
 
 
 def _number(name: str, value: Any, kinds: str) -> Any:
-    array = np.asarray(float(value) if type(value) is int else value)
+    try:
+        array = np.asarray(float(value) if type(value) is int else value)
+    except OverflowError:
+        raise ValueError(
+            f"{name} must fit in a float64, got about 2**{value.bit_length()}"
+        ) from None
     if array.ndim or dtypes.kind(array.dtype) not in kinds:
         what = "number" if "c" in kinds else "real number"
         raise TypeError(f"{name} must be one {what}, got {value!r}")
