@@ -191,9 +191,13 @@ def with_channels_last(array: Spec) -> Spec:
 
 def view(array: Spec, arranged: geometry.Arrangement) -> View:
     shape = arranged.spread(array.shape, 1)
-    if array.strides is None:
-        return View(shape, arranged.contiguous_strides(shape, array.dtype.itemsize), array.dtype)
-    return View(shape, arranged.spread(array.strides, 0), array.dtype)
+    usual = arranged.contiguous_strides(shape, array.dtype.itemsize)
+    given = usual if array.strides is None else arranged.spread(array.strides, 0)
+    # Strides that are never stepped along are arbitrary, and must not hide the layout.
+    is_usual = 0 in shape or all(
+        n == 1 or a == b for n, a, b in zip(shape, given, usual, strict=True)
+    )
+    return View(shape, usual if is_usual else given, array.dtype)
 
 
 def check_out(out: Spec | None, shape: tuple[int, ...], dtype: DType) -> Spec:
