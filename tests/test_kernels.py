@@ -19,7 +19,7 @@ LAYOUTS = "NCHW", "NHWC"
 
 
 class _Refusal(Exception):
-    """`Declined`, under a name that the dispatcher does not catch."""
+    """The algorithm does not take the problem. The dispatcher would catch `Declined`."""
 
 
 @pytest.fixture
@@ -32,10 +32,10 @@ def each_algorithm(monkeypatch):
         for algorithm in algorithms:
 
             def only(*arguments, algorithm=algorithm):
-                try:
-                    return algorithm(*arguments)
-                except Declined:
-                    raise _Refusal from None
+                with contextlib.suppress(Declined):
+                    if (proposal := algorithm(*arguments)).cycles < np.inf:
+                        return proposal
+                raise _Refusal
 
             monkeypatch.setattr(dispatch, "CPU_ALGORITHMS", [only])
             with contextlib.suppress(_Refusal):

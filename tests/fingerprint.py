@@ -1,0 +1,27 @@
+"""Print the instruction set and a digest of some results, which must not depend on it."""
+
+import hashlib
+
+import numpy as np
+from support import in_layout, noise
+
+from fastequi import conv2d
+from fastequi.kernels.cpu import target
+
+
+def digests():
+    rng = np.random.default_rng(0)
+    for dtype, weight_shape, layout, activation in [
+        ("f4", (3, 3), "NCHW", "gelu"),
+        ("f4", (3, 3), "NHWC", "tanh"),
+        ("f4", (32, 19, 3, 3), "NCHW", "silu"),
+        ("f4", (25, 27), "NCHW", None),
+        ("f2", (2, 19, 3, 3), "NHWC", None),
+    ]:
+        x, weight = in_layout(noise(rng, (19, 13, 37), dtype), layout), noise(rng, weight_shape)
+        y = conv2d(x, weight / 4, 0.1, padding_mode="reflect", activation=activation, layout=layout)
+        yield hashlib.sha256(y).hexdigest()[:16]
+
+
+if __name__ == "__main__":
+    print(target.NAME, *digests())

@@ -1,0 +1,24 @@
+"""The same source on narrower vectors, by telling Numba to compile for an older chip."""
+
+import pytest
+from fingerprint import digests
+from support import TESTS, output_of, start_python
+
+from fastequi.kernels.cpu import target
+
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+GENERIC = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+needs_avx512 = pytest.mark.skipif(target.NAME != "AVX-512", reason="the other tests ran on this")
+
+
+@needs_avx512
+def test_the_kernels_under_avx2():
+    arguments = "-m", "pytest", "-qx", "-p", "no:cacheprovider", TESTS / "test_kernels.py"
+    assert " passed" in output_of(start_python(*arguments, **AVX2))
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"), [pytest.param("AVX2", AVX2, marks=needs_avx512), ("generic", GENERIC)]
+)
+def test_vector_widths_agree(name, chip):
+    assert output_of(start_python(TESTS / "fingerprint.py", **chip)).split() == [name, *digests()]

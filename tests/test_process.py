@@ -1,0 +1,110 @@
+"""Living in a process: forks, Python threads, and the cache of machine code."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support import output_of, run_python, start_python
+
+import fastequi
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+# Work that is large enough for every kind of thread to share.
+THREADED = """
+import numpy as np, fastequi
+fastequi.set_num_threads(2)
+rng = np.random.default_rng(0)
+x, weight = rng.random((4, 32, 64, 64), "f4"), rng.random((32, 32, 3, 3), "f4")
+layer = fastequi.Conv2d(weight)
+assert "threads:   2" in str(layer.plan(x.shape, x.dtype))
+expected = layer(x)
+def agrees(_=None):
+    return all(np.array_equal(y, expected) for y in (layer(x), fastequi.conv2d(x, weight)))
+"""
+FIRST_CALL = """
+import numpy as np, fastequi
+print(fastequi.conv2d(np.float32([[1, 2, 3, 4]]), [[1, 1, 1]], padding_mode="circular"))
+"""
+FIRST_RESULT = "[[7. 6. 9. 8.]]\n"
+
+
+@pytest.fixture(params=["default", "workqueue"])
+def run_threaded(request):
+    return lambda code: run_python(THREADED + code, NUMBA_THREADING_LAYER=request.param)
+
+
+@needs_fork
+def test_forked_workers_survive(run_threaded):
+    code = """
+import multiprocessing
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(pool.map_async(agrees, range(4)).get(200), agrees())
+"""
+    assert run_threaded(code) == "[True, True, True, True] True\n"
+
+
+@needs_fork
+def test_a_fork_before_the_import_survives():
+    code = f"""
+import os, numba
+numba.get_num_threads()  # starts Numba's threads
+if os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+exec({THREADED!r})
+print(agrees())
+"""
+    assert run_python(code) == "True\n"
+
+
+def test_python_threads_survive_and_so_does_a_call_at_exit(run_threaded):
+    code = """
+import atexit
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor(4) as pool:
+    print(all(pool.map(agrees, range(40))))
+atexit.register(lambda: print(agrees()))
+"""
+    assert run_threaded(code) == "True\nTrue\n"
+
+
+def test_eight_processes_start_at_once_on_an_empty_cache(tmp_path):
+    processes = [start_python("-c", FIRST_CALL, NUMBA_CACHE_DIR=tmp_path) for _ in range(8)]
+    assert [output_of(process) for process in processes] == [FIRST_RESULT] * 8
+    later = f"""
+from numba.core import event
+with event.install_recorder("numba:compile") as compiled:
+    exec({FIRST_CALL!r})
+assert not compiled.buffer
+"""
+    assert run_python(later, NUMBA_CACHE_DIR=tmp_path) == FIRST_RESULT
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A folder with a copy of the package, and no machine code."""
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(fastequi.__file__).parent, tmp_path / "fastequi", ignore=ignore)
+    return tmp_path
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the user's cache ignores HOME")
+def test_an_install_with_nowhere_to_write(installed):
+    # Permissions do not stop root, but a file where a folder should be stops everyone.
+    for source in installed.rglob("__init__.py"):
+        source.with_name("__pycache__").touch()
+    (home := installed / "home").touch()
+    before = set(installed.rglob("*"))
+    code = FIRST_CALL + "assert fastequi.kernels.cpu.compiler.cache_folder() is None"
+    nowhere = {"HOME": home, "XDG_CACHE_HOME": None, "NUMBA_CACHE_DIR": None}
+    assert run_python(code, cwd=installed, **nowhere) == FIRST_RESULT
+    assert set(installed.rglob("*")) == before
+
+
+def test_a_changed_helper_replaces_the_machine_code(installed):
+    assert run_python(FIRST_CALL, cwd=installed, NUMBA_CACHE_DIR=None) == FIRST_RESULT
+    helper = installed / "fastequi" / "kernels" / "padding.py"
+    helper.write_text(helper.read_text().replace("return position % size", "return 0"))
+    assert run_python(FIRST_CALL, cwd=installed, NUMBA_CACHE_DIR=None) == "[[4. 6. 9. 8.]]\n"
