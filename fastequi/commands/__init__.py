@@ -1,0 +1,1 @@
+"""What `python -m fastequi` can do."""

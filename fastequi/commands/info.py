@@ -1,0 +1,42 @@
+"""What a bug report needs to say about the machine."""
+
+import platform
+
+import llvmlite.binding
+import numba
+import numpy as np
+
+from .. import __version__, cuda_available, get_num_threads, threads
+from ..kernels.cpu import compiler, target
+
+_NOTABLE_FEATURES = ("avx", "fma", "f16c", "neon", "sve")
+
+
+def facts() -> dict[str, str]:
+    modules = numba, llvmlite, np
+    chip = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
+    features = sorted(name for name in target.FEATURES if name.startswith(_NOTABLE_FEATURES))
+    return {
+        "fastequi": __version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "libraries": ", ".join(f"{module.__name__} {module.__version__}" for module in modules),
+        "CPU": f"{chip}, {target.NAME}: {target.REGISTERS} vectors of {target.VECTOR_BYTES} bytes",
+        "features": " ".join(features) or "none",
+        "threads": f"{get_num_threads()} ({threads.layer()})",
+        "GPU": _gpus(),
+        "cache": compiler.cache_folder() or "no folder is writable; set NUMBA_CACHE_DIR",
+    }
+
+
+def _gpus() -> str:
+    if not cuda_available():
+        return "none usable; it takes an NVIDIA GPU, its driver and the 'cuda' extra"
+    from numba import cuda
+
+    names = (gpu.name.decode() if isinstance(gpu.name, bytes) else gpu.name for gpu in cuda.gpus)
+    return ", ".join(f"cuda:{number} {name}" for number, name in enumerate(names))
+
+
+def run() -> None:
+    for name, value in facts().items():
+        print(f"{name + ':':11}{value}")
