@@ -1,5 +1,6 @@
 """`conv2d`: the call that takes its weights every time."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -136,4 +137,4 @@ def _schedule_for(arrays: Any, thread_count: int, options: Any) -> Schedule:
     problem = describe(Spec(*arrays[:3]), Spec(*arrays[3:5]), bias, options, out, arrays[6] is True)
     if out is None and arrays[7] is None:
         check_allocation(problem.out_shape, problem.out.dtype)
-    return dispatch(problem, thread_count, arrays[7])
+    return dispatch(replace(problem, reuses_weights=False), thread_count, arrays[7])

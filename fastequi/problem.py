@@ -47,6 +47,7 @@ class Problem:
     bias_per_channel: bool
     types: Types
     options: Options
+    reuses_weights: bool = True  # False if they are prepared anew for each call
 
     @property
     def inputs(self) -> int:

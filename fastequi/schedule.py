@@ -32,7 +32,10 @@ class Schedule:
 
 class Proposal(Protocol):
     name: str
-    cycles: float  # estimated time; infinite if it cannot take this size of input
+
+    @property
+    def cycles(self) -> float:
+        """The estimated time; infinite if it cannot take this size of input."""
 
     def compile(self) -> Any:
         """Compile the kernels, which never depend on image or batch size."""

@@ -8,7 +8,7 @@ in order, then the bias (zero if there is none). Only the weight's shape decides
 from typing import NamedTuple
 
 PARTIAL_TAPS = 128
-SMALL_AREA = 512
+SMALL_AREA = 256
 THINNEST_LARGE_SIDE = 8
 
 

@@ -32,17 +32,24 @@ def round_up(a: int, multiple: int) -> int:
     return a + -a % multiple
 
 
+def finish_time(cycles: float, tasks: int, workers: int, fullness: float = 1) -> float:
+    """When the last thread ends, if a whole task takes `cycles` and the mean is `fullness` of one."""
+    rounds = max(1, ceil_div(tasks, workers) * (1 + fullness) / 2)
+    # Threads start and run unevenly, so the last one ends a part of a task late.
+    return cycles * (rounds + 0.15 * (workers > 1))
+
+
 def choose_blocks(
     whole: Extent,
     grain: Extent,
     cost: Callable[[Extent], Cost],
     available: int,
-    budget: int = L2_BYTES,
+    largest: Extent | None = None,
 ) -> Blocking:
     """Halve the block along whichever axis ends the job soonest, while that helps.
 
     A block's sides are multiples of `grain`, or whole. `cost` prices one block on one thread, and
-    scratch beyond `budget` bytes slows it in proportion.
+    scratch beyond the second-level cache slows it in proportion.
     """
     is_empty = whole.images == 0
     whole = whole._replace(images=max(whole.images, 1))
@@ -50,19 +57,18 @@ def choose_blocks(
 
     def judge(block: Extent) -> Blocking:
         cycles, scratch_bytes = cost(block)
-        cycles = cycles * max(1, scratch_bytes / budget) + _TASK_CYCLES
+        cycles = cycles * max(1, scratch_bytes / L2_BYTES) + _TASK_CYCLES
         tasks = math.prod(map(ceil_div, whole, block))
         fullness = math.prod(whole) / math.prod(block) / tasks
-        rounds = max(1, ceil_div(tasks, workers) * (1 + fullness) / 2)
-        # Threads start and run unevenly, so the last one ends a part of a task late.
-        late = 0.15 if workers > 1 else 0
-        return Blocking(block, tasks, min(workers, tasks), cycles * (rounds + late))
+        return Blocking(
+            block, tasks, min(workers, tasks), finish_time(cycles, tasks, workers, fullness)
+        )
 
-    best = current = judge(whole)
+    best = current = judge(Extent(*map(min, whole, (max(side, 1) for side in largest or whole))))
     wasted = 0
     while wasted < _PATIENCE and (halves := list(_halves(whole, current.block, grain))):
         current = min(map(judge, halves), key=lambda blocking: blocking.cycles)
-        is_better = current.cycles < best.cycles or cost(best.block).scratch_bytes > 2 * budget
+        is_better = current.cycles < best.cycles or cost(best.block).scratch_bytes > 2 * L2_BYTES
         best, wasted = (current, 0) if is_better else (best, wasted + 1)
     return best._replace(tasks=0, threads=1) if is_empty else best
 

@@ -6,12 +6,11 @@ import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import numpy as np
-
 from ..kernels.cpu import target, tiles
+from ..kernels.cpu.ahead import STREAMS_BYTES
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
-from ..kernels.cpu.direct import STREAMS_BYTES, Ahead, Direct, Siting, direct
+from ..kernels.cpu.direct import Direct, Siting, direct
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
@@ -20,7 +19,7 @@ from ..kernels.cpu.tiles import COLUMN_ROWS, SITE_BYTES, Operands
 from ..problem import Problem
 from ..schedule import Declined, Schedule
 from . import footprints, jobs, staging, taps
-from .blocking import Cost, ceil_div, choose_blocks, round_up
+from .blocking import Blocking, Cost, ceil_div, choose_blocks, round_up
 from .packing import Panels, packer, panels_of
 from .staging import Line
 
@@ -68,8 +67,14 @@ class _DirectSum(ABC):
         )
         self.partials = taps.partial_count(problem)
         self.whole = Extent(problem.outputs, out.shape.images, problem.groups, *out.shape[2:])
-        self.blocking = choose_blocks(self.whole, self.grain(), self.cost, available)
-        self.cycles = self.blocking.cycles
+
+    @functools.cached_property
+    def blocking(self) -> Blocking:
+        return choose_blocks(self.whole, self.grain(), self.cost, self.available)
+
+    @property
+    def cycles(self) -> float:
+        return self.blocking.cycles
 
     @abstractmethod
     def arrange(self) -> None:
@@ -167,42 +172,17 @@ class _DirectSum(ABC):
             across or self.whole.columns % self.site_columns or self.whole.rows % self.site_rows
         )
 
-    def ahead(self, tables: Tables, layout: _Layout, panels: Panels) -> Ahead:
-        problem, block = self.problem, self.blocking.block
-        x, out, parts = problem.x, problem.out, 1 + problem.types.is_complex
-        channels = x.shape.channels // problem.groups
-        steps = x.strides.rows * problem.rows.stride, x.strides.columns * problem.columns.stride
-        x_step = Extent(0, x.strides.images, channels * x.strides.channels, *steps)
-        across = out.strides.channels // parts
-        out_step = Extent(across, out.strides.images, problem.outputs * across, *out.strides[2:])
-
-        sweep = self.tiles(block) * (1 if self.period else block.groups)
-        task = sweep * ceil_div(block.outputs, self.width) * self.partials
-        streams = [footprints.NOTHING] * 3
-        cached = 2 * L2_BYTES * self.blocking.threads
-        if math.prod(x.shape) * x.dtype.itemsize > cached:
-            indices = [np.arange(block.images), np.arange(block.groups * channels)]
-            indices += map(footprints.positions, layout.lines)
-            streams[0] = footprints.footprint(tables, indices, x.strides, task)
-        # Stores that tiles make once need no help: the chip buffers them.
-        if math.prod(out.shape) * out.dtype.itemsize > cached and (
-            layout.sums or self.partials > 1
-        ):
-            shape = layout.sums_shape._replace(channels=layout.sums_shape.channels // parts)
-            streams[1] = footprints.footprint(tables, [*map(np.arange, shape)], out.strides, task)
-        if problem.outputs > 1 and panels.group_bytes > L2_BYTES / 2:
-            lines = np.arange(0, panels.panel_bytes // self.partials, LINE_BYTES)
-            streams[2] = footprints.footprint(tables, [lines], [1], sweep)
-        count = max((i + 1 for i, stream in enumerate(streams) if stream.end), default=0)
-        return Ahead(count, *streams, x_step, out_step)  # type: ignore[call-arg]
-
     def compile(self) -> None:
         self.tile()
         packer(self.panels(), self.available)
 
     def schedule(self) -> Schedule:
-        problem, tables, panels = self.problem, Tables(), self.panels()
-        block = self.blocking.block
+        name, panels = f"{self.name}, in {self.problem.sum_type}", self.panels()
+        work = self.work(Tables(), self.blocking)
+        return jobs.schedule(self.problem, name, work, panels, packer(panels, self.available))
+
+    def work(self, tables: Tables, blocking: Blocking) -> jobs.Work:
+        problem, panels, block = self.problem, self.panels(), blocking.block
         layout = self.layout(block)
         rows, columns = layout.lines
         staged, sums = layout.staged, layout.sums or problem.out.strides
@@ -221,6 +201,11 @@ class _DirectSum(ABC):
             panels.row_bytes,
         )
         slides, types, sum_type = (problem.rows, problem.columns), problem.types, problem.sum_type
+        sweeps = ceil_div(block.outputs, self.width) * self.partials
+        tile_count = sweeps * self.tiles(block) * (1 if self.period else block.groups)
+        # Stores that tiles make once need no prefetch: the chip buffers them.
+        revisits = bool(layout.sums) or self.partials > 1
+        is_streamed = problem.groups * panels.group_bytes > L2_BYTES / 2
         details = Direct(
             Grid(self.whole, block),
             problem.inputs,
@@ -257,12 +242,11 @@ class _DirectSum(ABC):
             ),
             self.line_step(between, sums, panels),
             self.depth,
-            self.ahead(tables, layout, panels),
+            footprints.ahead(tables, problem, blocking, layout.lines, tile_count, revisits),
+            panels.panel_bytes // self.partials & -LINE_BYTES if is_streamed else 0,
         )
         scratch_bytes = layout.scratch_bytes + STREAMS_BYTES + 8 * (len(regions) + 1)
-        work = jobs.Work(direct(), details, tables, self.blocking, scratch_bytes)
-        name = f"{self.name}, in {sum_type}"
-        return jobs.schedule(problem, name, work, panels, packer(panels, self.available))
+        return jobs.Work(direct(), details, tables, blocking, scratch_bytes)
 
 
 class _OuterTiles(_DirectSum):
@@ -282,18 +266,18 @@ class _OuterTiles(_DirectSum):
         return block.groups * ceil_div(block.outputs, self.width) * self.panel_cycles(block)
 
     def panel_cycles(self, block: Extent) -> float:
-        return self.list_cycles(self.sites(block), self.problem.taps)
+        return self.list_cycles(self.sites(block), self.problem.taps, self.partials)
 
-    def list_cycles(self, sites: int, taps: float) -> float:
+    def list_cycles(self, sites: int, taps: float, partials: int) -> float:
+        def tile(height: int) -> float:
+            sums = height * self.tile_width
+            # A vector of pixels is unaligned, and counts twice.
+            loads = height * (1 if self.across_channels else 2) + self.tile_width + 2
+            return max(sums / 2, loads / 2, 4) * taps + (1.5 * sums + 20) * partials
+
         whole, rest = divmod(sites, self.heights[0])
         last = min(height for height in self.heights if height >= rest)
-        cycles = whole * self.tile_cycles(self.heights[0], taps) + 50 * self.partials
-        return cycles + (rest > 0) * self.tile_cycles(last, taps)
-
-    def tile_cycles(self, height: int, taps: float) -> float:
-        sums = height * self.tile_width
-        loads = height * (1 if self.across_channels else 2) + self.tile_width + 2  # unaligned: two
-        return max(sums / 2, loads / 2, 4) * taps + (1.5 * sums + 20) * self.partials
+        return whole * tile(self.heights[0]) + (rest > 0) * tile(last) + 50 * partials
 
 
 class ChannelVectors(_OuterTiles):
@@ -318,7 +302,9 @@ class ChannelVectors(_OuterTiles):
         return sum(
             often
             * also
-            * self.list_cycles(block.images * rows * columns, self.problem.inputs * u * v)
+            * self.list_cycles(
+                block.images * rows * columns, self.problem.inputs * u * v, self.partials
+            )
             for (rows, often, u), (columns, also, v) in pairs
         )
 
@@ -354,8 +340,7 @@ class _ColumnTiles(_DirectSum):
         self.depth = rows.taps if rows.stride == rows.dilation == 1 else 1
 
     def tile(self) -> int:
-        stretches, rest = divmod(self.depth, COLUMN_ROWS)
-        return tiles.column_tile(self.size, self.across_channels, stretches > 0, rest)
+        return tiles.column_tile_for(self.size, self.across_channels, self.depth)
 
     def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
         return Operands(staged.rows, self.problem.columns.taps * panels.row_bytes, sums.rows)

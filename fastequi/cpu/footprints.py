@@ -1,21 +1,24 @@
 """The cache lines that a block touches, for prefetching."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.cpu.ahead import Footprint
+from ..kernels.cpu.ahead import Ahead, Footprint
+from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.target import LINE_BYTES
-from .blocking import ceil_div
+from ..kernels.cpu.target import L2_BYTES, LINE_BYTES
+from ..problem import Problem, View
+from .blocking import Blocking, ceil_div
 from .staging import Line
 
-NOTHING = Footprint(0, 0, 0)
+_NOTHING = Footprint(0, 0, 0)
 
 
-def positions(line: Line) -> NDArray[np.int64]:
+def _positions(line: Line) -> NDArray[np.int64]:
     """The padded positions that a block at output 0 reads along one axis."""
     ends = [*(run.cell for run in line.runs[1:]), line.cells]
     runs = [
@@ -25,7 +28,7 @@ def positions(line: Line) -> NDArray[np.int64]:
     return np.unique(np.concatenate(runs))
 
 
-def footprint(
+def _footprint(
     tables: Tables, indices: Sequence[NDArray[np.int64]], strides: Sequence[int], tiles: float
 ) -> Footprint:
     """The lines under these indices on each axis, to be fetched over about `tiles` tiles."""
@@ -36,3 +39,32 @@ def footprint(
     lines = np.unique(functools.reduce(np.add.outer, [*others, finest]) // LINE_BYTES)
     first = tables.add(lines * LINE_BYTES)
     return Footprint(first, first + 8 * len(lines), 8 * ceil_div(len(lines), max(1, int(tiles))))
+
+
+def ahead(
+    tables: Tables,
+    problem: Problem,
+    blocking: Blocking,
+    lines: tuple[Line, Line],
+    tiles: float,
+    fetches_out: bool,
+) -> Ahead:
+    """What a task of about `tiles` tiles prefetches: the arrays that outgrow the caches."""
+    x, out, block, parts = problem.x, problem.out, blocking.block, 1 + problem.types.is_complex
+    channels, across = x.shape.channels // problem.groups, out.strides.channels // parts
+    steps = x.strides.rows * problem.rows.stride, x.strides.columns * problem.columns.stride
+    x_step = Extent(0, x.strides.images, channels * x.strides.channels, *steps)
+    out_step = Extent(across, out.strides.images, problem.outputs * across, *out.strides[2:])
+
+    count, of_x, of_out = 0, _NOTHING, _NOTHING
+    if is_cold(x, blocking):
+        indices = [np.arange(block.images), np.arange(block.groups * channels)]
+        count, of_x = 1, _footprint(tables, [*indices, *map(_positions, lines)], x.strides, tiles)
+    if fetches_out and is_cold(out, blocking):
+        shape = block.images, block.groups * block.outputs // parts, block.rows, block.columns
+        count, of_out = 2, _footprint(tables, [*map(np.arange, shape)], out.strides, tiles)
+    return Ahead(count, of_x, of_out, x_step, out_step)
+
+
+def is_cold(array: View, blocking: Blocking) -> bool:
+    return math.prod(array.shape) * array.dtype.itemsize > 2 * L2_BYTES * blocking.threads

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .. import threads
 from ..kernels.cpu import launch, target
+from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.records import Tables
 from ..problem import Problem
 from ..schedule import Schedule
@@ -19,6 +20,20 @@ class Work(NamedTuple):
     scratch_bytes: int = 0  # for each thread
 
 
+def spread(tasks: int, cycles: float, available: int) -> Blocking:
+    """For tasks that are no blocks of the output, and take `cycles` in all."""
+    workers = threads.worthwhile(cycles, min(available, tasks))
+    return Blocking(Extent(1, 1, 1, 1, 1), tasks, workers, cycles / workers)
+
+
+def launcher(work: Work) -> tuple[Callable[[Any, Any, Any], None], launch.Job, int]:
+    """`run(x, weights, out)`, its job and the job's address. They need `work.tables` alive."""
+    details = work.tables.add(work.details)
+    job = launch.make_job(work.task, details, work.blocking.tasks, work.scratch_bytes)
+    address = work.tables.add(job)
+    return threads.launcher(job, address, work.blocking.threads), job, address
+
+
 def schedule(
     problem: Problem,
     algorithm: str,
@@ -26,19 +41,17 @@ def schedule(
     preparation: Hashable = None,
     prepare: Callable[..., Any] = lambda *_: None,
 ) -> Schedule:
-    tables, (_, tasks, workers, _) = work.tables, work.blocking
-    job = launch.make_job(work.task, tables.add(work.details), tasks, work.scratch_bytes)
-    address = tables.add(job)
+    (run, job, address), workers = launcher(work), work.blocking.threads
     return Schedule(
         problem,
         f"cpu ({target.NAME})",
         algorithm,
         workers,
-        tasks,
+        job.tasks,
         workers * job.pitch,
         preparation,
         prepare,
-        threads.launcher(job, address, workers),
+        run,
         address,
-        tables,
+        work.tables,
     )

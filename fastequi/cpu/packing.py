@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import threads, weights
+from .. import weights
 from ..arrays import Array
 from ..dtypes import DType
-from ..kernels.cpu import launch, pack
+from ..kernels.cpu import pack
 from ..kernels.cpu.records import Tables
 from ..problem import Problem
+from . import jobs
 from .blocking import ceil_div
 from .staging import copier
 
@@ -51,8 +52,8 @@ def panels_of(problem: Problem, width: int, flags_nonfinite: bool = False) -> Pa
 
 
 @functools.lru_cache(256)
-def packer(panels: Panels, available: int) -> Callable[[Array, Array], Array]:
-    """`pack(weight, bias)`, which returns the packed weights."""
+def packer(panels: Panels, available: int, spare_bytes: int = 0) -> Callable[[Array, Array], Array]:
+    """`pack(weight, bias)`, which returns the packed weights with `spare_bytes` after them."""
     size, tables = panels.packed.itemsize, Tables()
     group_block = ceil_div(_TASK_BYTES, panels.panel_bytes)
     details = pack.Packing(
@@ -65,17 +66,29 @@ def packer(panels: Panels, available: int) -> Callable[[Array, Array], Array]:
         panels.flags_nonfinite,
     )
     tasks = ceil_div(panels.groups, group_block) * ceil_div(panels.outputs, panels.width)
-    job = launch.make_job(pack.pack(size), tables.add(details), tasks, 0)
     total = pack.HEADER_BYTES + panels.groups * panels.group_bytes
-    run = threads.launcher(
-        job, tables.add(job), threads.worthwhile(total / 12, min(available, tasks))
-    )
-    words, int64 = ceil_div(total, 8), np.dtype(np.int64)
+    work = jobs.Work(pack.pack(size), details, tables, jobs.spread(tasks, total / 12, available))
+    run, *_ = jobs.launcher(work)
+    words, int64 = ceil_div(total + spare_bytes, 8), np.dtype(np.int64)
 
     def prepare(weight: Array, bias: Array, _keep_alive: Tables = tables) -> Array:
         packed = np.empty(words, int64)
         packed[0] = 0
         run(weight, bias, packed)
         return packed
+
+    return prepare
+
+
+def preparer(
+    panels: Panels, available: int, spare_bytes: int, work: jobs.Work
+) -> Callable[[Array, Array], Array]:
+    """Like `packer`, and then `work` fills the spare bytes from the packed weights."""
+    packed, (run, *_) = packer(panels, available, spare_bytes), jobs.launcher(work)
+
+    def prepare(weight: Array, bias: Array) -> Array:
+        prepared = packed(weight, bias)
+        run(prepared, prepared, prepared)
+        return prepared
 
     return prepare

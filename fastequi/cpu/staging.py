@@ -82,11 +82,14 @@ def interleaved_strides(shape: Axes, size: int, tight: bool = False) -> Axes:
 def copy_cycles(shape: Axes, size: int, interleaved: bool, turns: bool) -> float:
     """The time to copy a block into scratch or out of it; `turns` if the layout changes."""
     images, channels, rows, columns = shape
+    lanes = target.lanes(size)
+    if turns:  # whole squares of lanes, and a part of a cache line wasted at each planar row's end
+        squares = ceil_div(channels, lanes) * ceil_div(columns, lanes)
+        return images * rows * (4 * lanes * squares + 6 * channels)
     across, length = (columns, channels) if interleaved else (channels, columns)
-    if interleaved and channels * size < target.VECTOR_BYTES and not turns:
+    if interleaved and channels < lanes:
         across, length = 1, columns * channels
-    vectors = ceil_div(length * size, target.VECTOR_BYTES)
-    return images * rows * across * (5 * vectors if turns else 2 * vectors + 3)
+    return images * rows * across * (2 * ceil_div(length, lanes) + 3)
 
 
 def copier(*dtypes: DType) -> int:

@@ -10,11 +10,10 @@ from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables, size_of
 from ..kernels.cpu.stencil import Patch, Stencil, stencil
-from ..kernels.cpu.target import L2_BYTES
 from ..kernels.cpu.tiles import COLUMN_ROWS
 from ..problem import Problem
 from ..schedule import Declined, Schedule
-from . import jobs, staging
+from . import footprints, jobs, staging
 from .blocking import Cost, ceil_div, choose_blocks, round_up
 from .packing import packer, panels_of
 
@@ -101,7 +100,6 @@ class InPlaceColumns:
         for at in (*range(rows.before), *range(rows.before + rows.size, rows.padded)):
             indices[at] = padding.source_index(int(indices[at]), rows.size, staging.mode_of(rows))
         filled = [rows.fill] * (columns.size if self.fills_rows() else 0)
-        is_cold = math.prod(x.shape) * self.size > 2 * L2_BYTES * self.blocking.threads
         details = Stencil(
             Grid(self.whole, self.blocking.block),
             x.strides,
@@ -114,7 +112,7 @@ class InPlaceColumns:
             self.inner_start,
             self.inner_stop,
             tables.add(tables.add(lists) + ends),
-            COLUMN_ROWS * x.strides.rows * is_cold,
+            COLUMN_ROWS * x.strides.rows * footprints.is_cold(x, self.blocking),
             finish() if problem.options.activation else 0,
             staging.finishing(tables, problem.out, None, problem.types, problem.options, dtype),
         )

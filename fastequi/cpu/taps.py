@@ -100,13 +100,12 @@ def tap_tables(
     stretches = []
     for channel in range(0, problem.inputs, partial.channels):
         shift = channel * staged.channels, channel * problem.area * row_bytes
-        end = min(channel + partial.channels, problem.inputs) * problem.area * row_bytes
         for column in range(0, width, partial.columns):
             if splits_channels:
                 units = min(partial.columns, width - column)
             else:
                 units = min(partial.channels, problem.inputs - channel)
-            stretches.append(Stretch(*shift, end, column, units))
+            stretches.append(Stretch(*shift, column, units))
     return regions, stretches
 
 

@@ -1,8 +1,10 @@
 """Prefetch what comes next, a few cache lines for each tile, so that memory and FMAs overlap."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..trace import Operand, Value, loop, minimum
+from ..trace import Value, loop, minimum, when
+from .blocks import Extent, locate
+from .copy import offset
 from .memory import prefetch, store
 from .records import load_record, size_of, store_record
 
@@ -15,20 +17,33 @@ class Footprint(NamedTuple):
     pace: int  # bytes of offsets for each tile
 
 
+class Ahead(NamedTuple):
+    """What to prefetch: the first `streams` of these footprints."""
+
+    streams: int
+    x: Footprint  # of the next block
+    out: Footprint  # of this one
+    x_step: Extent  # bytes that a block's origin moves with its position
+    out_step: Extent
+
+
 class _Stream(NamedTuple):
     left: Footprint
     origin: int
 
 
-STREAM_BYTES = size_of(_Stream)
+STREAMS_BYTES = 2 * size_of(_Stream)
 
 
-def start_stream(streams: Value, index: int, footprint: Footprint, origin: Operand) -> None:
-    store_record(streams, (footprint, origin), index)
+def start_streams(ahead: Any, grid: Any, task: Any, at: Any, streams: Value) -> None:
+    with when(ahead.streams > 0):
+        following, _ = locate(grid, task.number + 1)
+        store_record(streams, (ahead.x, task.x + offset(following, ahead.x_step)), 0)
+        store_record(streams, (ahead.out, task.out + offset(at, ahead.out_step)), 1)
 
 
 def advance(streams: Value, count: Value) -> None:
-    for address in loop(streams, streams + count * STREAM_BYTES, STREAM_BYTES):
+    for address in loop(streams, streams + count * size_of(_Stream), size_of(_Stream)):
         left, origin = load_record(address, _Stream)
         stop = minimum(left.offsets + left.pace, left.end)
         for entry in loop(left.offsets, stop, 8):

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from ..trace import Cell, Value, constant, loop, maximum, minimum, select, when
-from .ahead import STREAM_BYTES, Footprint, start_stream
-from .blocks import Extent, Grid, locate
+from .ahead import STREAMS_BYTES, Ahead, start_streams
+from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
 from .finish import Finish
@@ -31,7 +31,6 @@ class Stretch(NamedTuple):
 
     x: int
     weight: int
-    next_weight: int  # where its weights end
     first_unit: int
     units: int
 
@@ -46,17 +45,6 @@ class Siting(NamedTuple):
     size: int
     x: Axes  # strides between neighbouring outputs
     out: Axes
-
-
-class Ahead(NamedTuple):
-    """What to prefetch: the first `streams` of these footprints."""
-
-    streams: int
-    x: Footprint  # of the next block
-    out: Footprint  # of the next block, or of this one if its sums wait in scratch
-    weights: Footprint  # of the next partial sum
-    x_step: Extent  # bytes that a block's origin moves with its position
-    out_step: Extent
 
 
 class Direct(NamedTuple):
@@ -84,9 +72,7 @@ class Direct(NamedTuple):
     line_step: Operands
     depth: int
     ahead: Ahead
-
-
-STREAMS_BYTES = 3 * STREAM_BYTES
+    weights_ahead: int
 
 
 def _list_sites(s: Any, region: Any, at: Any, size: Any, sites: Value, count: Cell) -> None:
@@ -159,20 +145,13 @@ def direct(task: Any) -> None:
             _list_sites(siting, load_record(job.regions, Region, index), at, size, sites, count)
             store_record(site_ends, count.value, index + 1)
 
-    ahead = job.ahead
-    with when(ahead.streams > 0):
-        following, _ = locate(job.grid, task.number + 1)
-        start_stream(streams, 0, ahead.x, task.x + offset(following, ahead.x_step))
-        now, later = (task.out + offset(block, ahead.out_step) for block in (at, following))
-        start_stream(streams, 1, ahead.out, select(job.sums_bytes > 0, now, later))
-
+    start_streams(job.ahead, job.grid, task, at, streams)
     weights = first_panel(task.weights) + at.groups * job.group_step.weight
     for output in loop(0, size.outputs, job.width):
         panel = weights + (at.outputs + output) // job.width * job.panel_bytes
         out = sums + output * siting.out.channels
         for number in loop(0, job.stretch_count):
             stretch = load_record(job.stretches, Stretch, number)
-            start_stream(streams, 2, ahead.weights, panel + stretch.next_weight)
             for index in loop(*regions):
                 region = load_record(job.regions, Region, index)
                 first, end = (load_record(site_ends, int, index + i) for i in (0, 1))
@@ -191,7 +170,8 @@ def direct(task: Any) -> None:
                     line_step=job.line_step,
                     depth=job.depth,
                     streams=streams,
-                    stream_count=ahead.streams,
+                    stream_count=job.ahead.streams,
+                    weights_ahead=job.weights_ahead,
                 )
                 with when(end > first):
                     call_routine(job.tile, sweep)

@@ -14,6 +14,7 @@ from ..trace import (
     builder,
     call,
     constant,
+    llvm,
     mangle,
     maximum,
     minimum,
@@ -93,6 +94,22 @@ def opaque(value: Value) -> Value:
     """Hide a sum from LLVM, which would otherwise hoist its variants out of loops and spill."""
     signature = ir.FunctionType(I64, [I64])
     return Value(builder().asm(signature, "", "=r,0", [value.ir], side_effect=False))
+
+
+def _bits_of(conditions: ir.Value) -> Value:
+    return Value(builder().bitcast(conditions, ir.IntType(conditions.type.count)))
+
+
+def any_lane(bits: Value) -> Value:
+    """Whether a vector of integers or conditions has a lane that is not zero."""
+    return _bits_of(bits.differs(0).ir).differs(0)
+
+
+def count_lanes(conditions: Value, count: Value | None = None) -> Value:
+    """How many of a vector's conditions hold, among its first `count`."""
+    if count is not None:
+        conditions &= Value(_mask(count, conditions.lanes))
+    return llvm("ctpop", _bits_of(conditions.ir).cast("zext", I64))
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

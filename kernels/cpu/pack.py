@@ -6,7 +6,6 @@ row of `width` values for each tap, in the weight's own order, and a last row fo
 with too few channels repeats them.
 """
 
-from functools import reduce
 from typing import Any, NamedTuple
 
 from ..trace import FLOATS, Cell, Value, constant, fma, loop, minimum, when
@@ -14,7 +13,7 @@ from . import target
 from .compiler import traced_routine
 from .copy import Axes, Copy
 from .launch import Task
-from .memory import load, store
+from .memory import any_lane, load, store
 from .records import call_routine, load_record
 from .target import LINE_BYTES
 
@@ -44,7 +43,7 @@ def _flag_nonfinite(start: Value, stop: Value, flag: Value, size: int) -> None:
     seen = Cell(zero.bits())
     for address in loop(start, stop, target.VECTOR_BYTES):
         seen.value |= fma(load(address, FLOATS[size], lanes), zero, zero).bits()  # +0 if finite
-    with when(reduce(Value.__or__, (seen.value[lane] for lane in range(lanes))).differs(0)):
+    with when(any_lane(seen.value)):
         store(flag, constant(1))
 
 

@@ -9,11 +9,11 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, when
+from ..trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, select, when
 from . import target
 from .ahead import advance
 from .compiler import traced_routine
-from .memory import broadcast, load, opaque, store
+from .memory import broadcast, load, opaque, prefetch, store
 from .records import load_record, size_of
 
 
@@ -56,6 +56,7 @@ class Sweep(NamedTuple):
     depth: int  # kernel rows under each tap of a column tile
     streams: int  # see ahead.py
     stream_count: int
+    weights_ahead: int = 0  # bytes from each weight to one that a later sweep needs
 
 
 TAP_BYTES, SITE_BYTES = size_of(Tap), size_of(Site)
@@ -112,6 +113,7 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
     real, lanes = FLOATS[size], target.lanes(size)
     read_x, read_weight = (broadcast, load) if channel_vectors else (load, broadcast)
     span = lanes if channel_vectors else 1
+    row_bytes = width * span * size
 
     def tile(start: Any, bias: Value, first: Value, height: int, least: int) -> None:
         left = sweep.site_count - first
@@ -121,8 +123,15 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
         ]
         windows = [opaque(start.x + load_record(place, Site).x) for place in places]
         sums = [[Cell(constant(0, real, lanes)) for _ in range(width)] for _ in places]
+        # The first two tiles each prefetch half of a later row of weights; the rest ask in vain.
+        halves = select(first < 2 * heights[0], sweep.weights_ahead, 0)
+        ahead = opaque(start.weight + halves + select(first > 0, row_bytes // 2, 0))
         for tap in _taps(sweep):
             row = start.weight + tap.weight
+            for line in range(
+                0, row_bytes // 2 * (row_bytes > target.LINE_BYTES), target.LINE_BYTES
+            ):
+                prefetch(ahead + tap.weight + line)
             xs = _Lazy(lambda i: read_x(windows[i] + tap.x, real, lanes))  # noqa: B023
             weights = _Lazy(lambda j: read_weight(row + j * span * size, real, lanes))  # noqa: B023
             # Vectors stay in registers while the broadcast values pass by.
@@ -209,6 +218,11 @@ def column_tile(sweep: Any, size: int, weight_vectors: bool, tall: bool, rest: i
                 stretch(sums, x, weights, rest)
             offset = read_weight(bias + site.weight, real, lanes)
             _add_partials(sweep, offset, partial(outputs, start.out + site.out, site, sums))
+
+
+def column_tile_for(size: int, weight_vectors: bool, depth: int) -> int:
+    stretches, rest = divmod(depth, COLUMN_ROWS)
+    return column_tile(size, weight_vectors, stretches > 0, rest)
 
 
 class _Lazy(dict[int, Value]):

@@ -1,0 +1,275 @@
+"""Settle the outputs that an FFT left pending, by the direct sum in its defined order.
+
+That order is a partial sum for each kernel column. Each method here gives the same bits.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from ..trace import (
+    FLOATS,
+    I64,
+    Cell,
+    Value,
+    branches,
+    constant,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+    when,
+)
+from . import target
+from .compiler import traced_routine
+from .memory import any_lane, broadcast, count_lanes, load, store
+from .records import call_routine, store_record
+from .tiles import COLUMN_ROWS, Operands, Site, Sweep
+
+PENDING = -1  # the bits of a sum that is still to be made
+_FIELD = 21  # bits for each of a window's counts: not zero, infinite, NaN
+LARGEST_AREA = (1 << _FIELD) - 1
+_VECTORS = 4  # of kernel columns that one pixel's sum works on at once
+
+
+class Unsettled(NamedTuple):
+    x: int
+    x_channel: int  # pitches in bytes
+    x_row: int
+    inputs: int
+    weights: int  # [channel][row][column], then the bias
+    height: int
+    width: int
+    sums: int
+    sums_row: int
+    rows: int
+    columns: int
+    pending: int  # how many sums hold PENDING
+    x_is_finite: int
+    weights_are_finite: int
+    work: int  # see `work_bytes`
+    tile: int  # a column tile for the kernel's height
+    one_tap: int  # the address of a tap with no offsets
+
+
+def work_bytes(rows: int, columns: int, height: int, width: int) -> int:
+    return (
+        8 * (rows + height + COLUMN_ROWS) * (width + 16)
+        + 16 * (columns + width + 16)
+        + rows * columns * 4
+    )
+
+
+class _Block:
+    def __init__(self, job: Any, size: int) -> None:
+        self.job, self.size, self.real, self.lanes = job, size, FLOATS[size], target.lanes(size)
+        self.area = job.height * job.width
+        self.bias = job.weights + job.inputs * self.area * size
+        self.x_rows, self.x_columns = job.rows + job.height - 1, job.columns + job.width - 1
+        self.zero = constant(0, self.real, self.lanes)
+
+    def x(self, channel: Any, row: Value, column: Value) -> Value:
+        job = self.job
+        return job.x + channel * job.x_channel + row * job.x_row + column * self.size
+
+    def weight(self, channel: Value, u: Any, v: Any) -> Value:
+        return self.job.weights + (channel * self.area + u * self.job.width + v) * self.size
+
+    def sum(self, row: Any, column: Any) -> Value:
+        return self.job.sums + row * self.job.sums_row + column * self.size
+
+    def vector(self, address: Value, count: Value | None = None) -> Value:
+        return load(address, self.real, self.lanes, count)
+
+    def pending(self, row: Value, column: Value) -> Value:
+        return self.vector(self.sum(row, column), self.job.columns - column).bits().equals(PENDING)
+
+    def vectors(self) -> Iterator[tuple[Value, Value]]:
+        for row in loop(0, self.job.rows):
+            for column in loop(0, self.job.columns, self.lanes):
+                yield row, column
+
+
+def _by_window(b: _Block) -> Value:
+    """Settle the windows of zeros and those with a NaN, unsettle those with an infinity.
+
+    Returns how many sums are then pending.
+    """
+    job, lanes, pending = b.job, b.lanes, Cell(constant(0))
+    columns, running = job.work, job.work + 8 * (b.x_columns + lanes)
+
+    def slide(row: Value, sign: int) -> None:
+        for column in loop(0, b.x_columns, lanes):
+            counts = Cell(constant(0, I64, lanes))
+            for channel in loop(0, job.inputs):
+                values = b.vector(b.x(channel, row, column))
+                kinds = ~values.equals(0), abs(values).equals(math.inf), ~values.equals(values)
+                for field, kind in enumerate(kinds):
+                    counts.value |= kind.cast("zext", I64) << field * _FIELD
+            store(
+                columns + 8 * column, load(columns + 8 * column, I64, lanes) + counts.value * sign
+            )
+
+    for column in loop(0, b.x_columns, lanes):
+        store(columns + 8 * column, constant(0, I64, lanes))
+    for row in loop(1 - job.height, job.rows):
+        slide(row + job.height - 1, 1)
+        with when(row >= 0):
+            total = Cell(constant(0))
+            for column in loop(0, b.x_columns + 1):
+                store(running + 8 * column, total.value)
+                total.value += load(columns + 8 * column, I64)
+            for column in loop(0, job.columns, lanes):
+                low, high = (load(running + 8 * (column + i), I64, lanes) for i in (0, job.width))
+                sums, counts = b.vector(b.sum(row, column)), high - low
+                sums = select(counts >= 1 << _FIELD, sums.bits().like(PENDING).as_float(), sums)
+                sums = select(counts >= 1 << 2 * _FIELD, math.nan, sums)
+                sums = select(counts.equals(0), broadcast(b.bias, b.real, lanes) + 0, sums)
+                store(b.sum(row, column), sums)
+                pending.value += count_lanes(b.pending(row, column))
+            slide(row, -1)
+    return pending.value
+
+
+def _nonzeros(b: _Block) -> Value:
+    count = Cell(constant(0))
+    for channel in loop(0, b.job.inputs):
+        for row in loop(0, b.x_rows):
+            for column in loop(0, b.x_columns, b.lanes):
+                values = b.vector(b.x(channel, row, column), b.x_columns - column)
+                count.value += count_lanes(~values.equals(0))
+    return count.value
+
+
+def _by_scattering(b: _Block) -> None:
+    """Make every sum from the inputs that are not zero, one input column at a time."""
+    job, lanes, size = b.job, b.lanes, b.size
+    pitch = (job.width + lanes - 1 & -lanes) * size  # the partial sums, [output row][kernel column]
+
+    def spread(channel: Value, row: Value, value: Value, end: Cell) -> None:
+        for i in loop(maximum(row - job.height + 1, 0), minimum(row + 1, job.rows)):
+            for v in loop(0, job.width, lanes):
+                at = job.work + i * pitch + v * size
+                weights = b.vector(b.weight(channel, row - i, v), job.width - v)
+                store(at, fma(weights, value, b.vector(at)))
+        end.value = minimum(row + 1, job.rows)
+
+    def flush(column: Value, start: Value, stop: Value) -> None:
+        for i in loop(start, stop):
+            for v in loop(0, job.width, lanes):
+                at, first = job.work + i * pitch + v * size, column - v - (lanes - 1)
+                partial = b.vector(at)
+                store(at, b.zero)
+                # Sums have a vector's room on either side. Lanes past the kernel hold 0 * value.
+                with when((first > -lanes) & (first < job.columns)):
+                    partial = select(lane_numbers < job.width - v, partial, b.zero)
+                    turned = shuffle(partial, partial, range(lanes - 1, -1, -1))
+                    store(b.sum(i, first), b.vector(b.sum(i, first)) + turned)
+
+    lane_numbers = Value(ir.VectorType(I64, lanes)([I64(lane) for lane in range(lanes)]))
+    for row, column in b.vectors():
+        store(b.sum(row, column), b.zero)
+    for at in loop(job.work, job.work + job.rows * pitch, lanes * size):
+        store(at, b.zero)
+    for channel in loop(0, job.inputs):
+        for column in loop(0, b.x_columns):
+            start, end = Cell(constant(0)), Cell(constant(0))
+            for row in loop(0, b.x_rows + 1):
+                value = load(b.x(channel, minimum(row, b.x_rows - 1), column), b.real)
+                is_end = row.equals(b.x_rows)
+                with when(is_end | ~value.equals(0)):
+                    top = select(is_end, job.rows, maximum(row - job.height + 1, 0))
+                    with when(top >= end.value):  # no later input reaches those rows
+                        flush(column, start.value, end.value)
+                        start.value = top
+                    with when(~is_end):
+                        spread(channel, row, value, end)
+    for row, column in b.vectors():
+        store(b.sum(row, column), b.vector(b.sum(row, column)) + broadcast(b.bias, b.real, lanes))
+
+
+def _by_tile(b: _Block) -> None:
+    """Sum the column tiles with so many pending that all their outputs cost less than those."""
+    job, count = b.job, Cell(constant(0))
+    for top in loop(0, job.rows, COLUMN_ROWS):
+        for column in loop(0, job.columns, b.lanes):
+            pending = Cell(constant(0))
+            for row in loop(top, minimum(top + COLUMN_ROWS, job.rows)):
+                pending.value += count_lanes(b.pending(row, column))
+            with when(4 * pending.value > COLUMN_ROWS * b.lanes):
+                site = Site(b.x(0, top, column), 0, b.sum(top, column), b.lanes, job.rows - top)
+                store_record(job.work, site, count.value)
+                count.value += 1
+    none = Operands(0, 0, 0)
+    for channel in loop(0, select(count.value > 0, job.inputs, 0)):
+        for v in loop(0, job.width):
+            sweep = Sweep(
+                start=Operands(channel * job.x_channel + v * b.size, b.weight(channel, 0, v), 0),
+                bias=b.bias,
+                sites=job.work,
+                site_count=count.value,
+                taps=job.one_tap,
+                tap_count=1,
+                is_first=(channel + v).equals(0),
+                is_last=(channel + v).equals(job.inputs + job.width - 2),
+                channels=1,
+                groups=1,
+                group_step=none,
+                line_step=Operands(job.x_row, job.width * b.size, job.sums_row),
+                depth=job.height,
+                streams=0,
+                stream_count=0,
+            )
+            call_routine(job.tile, sweep)
+
+
+def _one_pixel(b: _Block, row: Value, column: Value) -> Value:
+    """A kernel column's partial sum in each lane."""
+    job, lanes, total = b.job, b.lanes, Cell(constant(0, b.real))
+    for channel in loop(0, job.inputs):
+        for v in loop(0, job.width, _VECTORS * lanes):
+            partials = [Cell(b.zero) for _ in range(_VECTORS)]
+            for u in loop(0, job.height):
+                x, weights = b.x(channel, row + u, column + v), b.weight(channel, u, v)
+                for i, partial in enumerate(partials):
+                    at, count = i * lanes * b.size, job.width - v - i * lanes
+                    partial.value = fma(
+                        b.vector(x + at, count), b.vector(weights + at, count), partial.value
+                    )
+            for partial in partials:
+                for lane in range(lanes):
+                    total.value += partial.value[lane]
+    return total.value + load(b.bias, b.real)
+
+
+def _by_pixel(b: _Block) -> None:
+    for row, first in b.vectors():
+        with when(any_lane(b.pending(row, first))):
+            for column in loop(first, minimum(first + b.lanes, b.job.columns)):
+                with when(load(b.sum(row, column), b.real).bits().equals(PENDING)):
+                    store(b.sum(row, column), _one_pixel(b, row, column))
+
+
+@traced_routine(Unsettled)
+def settle(job: Any, size: int) -> None:
+    b, pending, is_sparse = _Block(job, size), Cell(job.pending), Cell(constant(0).equals(1))
+    cells = b.x_rows * b.x_columns
+    # Looking for zeros costs about as much as 20 taps for each cell. With a weight that is not
+    # finite every sum is pending, and zeros do count.
+    looks = (job.x_is_finite.equals(0) | (job.pending * b.area > 20 * cells)) & (
+        job.weights_are_finite > 0
+    )
+    with when(looks):
+        pending.value = _by_window(b)
+        is_sparse.value = 4 * _nonzeros(b) < pending.value * job.inputs
+    for scatters in branches(is_sparse.value):
+        if scatters:
+            _by_scattering(b)
+        else:
+            with when(4 * pending.value > COLUMN_ROWS * b.lanes):
+                _by_tile(b)
+            _by_pixel(b)
