@@ -246,5 +246,7 @@ def _convolve_block(
     channels = slice(block.groups.start * outputs, block.groups.stop * outputs)
     weight = weight[channels] if weight.ndim == 4 else weight
     bias = bias[channels] if bias is not None and bias.ndim else bias
-    local = {"padding": block.padding, "groups": len(block.groups), "layout": block.layout}
-    return conv2d(x, weight, bias, **arguments | local)
+    arguments = dict(
+        arguments, padding=block.padding, groups=len(block.groups), layout=block.layout
+    )
+    return conv2d(x, weight, bias, **arguments)

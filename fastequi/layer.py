@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import dtypes, threads
+from . import dtypes, jitted, threads
 from .arrays import (
     NUMPY,
     Array,
@@ -22,6 +22,7 @@ from .arrays import (
     spec,
 )
 from .dispatch import dispatch, execute
+from .kernels.cpu.records import Tables
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, integer, parse_options
 from .problem import Spec, check_allocation, check_weights, describe
 from .schedule import Schedule
@@ -33,10 +34,13 @@ CACHED_PLANS = 64
 class Plan:
     """Everything decided for one shape and type of input. Made by `Conv2d.plan`."""
 
+    _numba_type_ = jitted.plan_type
+
     def __init__(self, x: Spec, schedule: Schedule, prepared: Any) -> None:
         self.x_shape, self.x_dtype = x.shape, x.dtype
         self.out_shape, self.out_dtype = schedule.problem.out_shape, schedule.problem.out.dtype
         self._schedule, self._prepared, self._run = schedule, prepared, schedule.run
+        self._tables = Tables()
 
     def __call__(self, x: Any, out: Any) -> Any:
         """Fill and return `out`. Both arrays are C-contiguous, and they do not overlap."""
@@ -69,6 +73,14 @@ class Plan:
         _check_apart(x, y)
         execute(schedule, x, self._prepared, y, origin)
         return out
+
+    @functools.cached_property
+    def _record(self) -> int:
+        """What a jitted function is given in place of the plan."""
+        if self._schedule.on_gpu:
+            raise TypeError(f"a jitted function needs a CPU plan, not {self._schedule.device}")
+        arrays = (self.x_dtype, self.x_shape), (self.out_dtype, self.out_shape)
+        return jitted.record(self._tables, self._schedule.job, self._prepared.ctypes.data, *arrays)
 
     def __repr__(self) -> str:
         schedule = self._schedule
