@@ -1,7 +1,8 @@
-"""Keep one benchmark from disturbing the next."""
+"""Keep one benchmark from disturbing the next, and record what they ran on."""
 
 import pytest
 
+from .machine import description
 from .timing import keep_freed_memory, wait_for_idle_threads
 
 keep_freed_memory()
@@ -10,3 +11,7 @@ keep_freed_memory()
 @pytest.fixture(autouse=True)
 def _idle_threads():
     wait_for_idle_threads()
+
+
+def pytest_benchmark_update_json(output_json):
+    output_json["machine_info"]["fastequi"] = description()
