@@ -1,6 +1,7 @@
 """Check the arguments of the gradients, and describe each as a `Problem`."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from .. import dtypes, geometry
@@ -40,7 +41,11 @@ def transposed(
     if isinstance(output_size, tuple) and len(output_size) == len(arranged.order) > 2:
         output_size = arranged.spread(output_size, 1)[2:]  # a whole shape, such as x.shape
     kernel = weight.shape[-2], weight.shape[-1]
-    size = _size(given[2:], kernel, options, output_padding, output_size)
+    slides = [geometry.slide(0, kernel[axis], options, axis) for axis in (0, 1)]
+    least = [(n - 1) * s.stride + s.span - s.padded for n, s in zip(given[2:], slides, strict=True)]
+    extra = pair("output_padding", output_padding, 0)
+    wanted = None if output_size is None else pair("output_size", output_size)
+    size = transposed_size(least, options.stride, options.dilation, extra, wanted)
     rows, columns = (geometry.slide(size[axis], kernel[axis], options, axis) for axis in (0, 1))
     out = check_out(out, arranged.pick(Axes(*swapped.out.shape[:2], *size)), swapped.types.result)
     if channels_last and out.strides is None:
@@ -55,31 +60,29 @@ def transposed(
     )
 
 
-def _size(values: Pair, kernel: Pair, options: Options, output_padding: Any, wanted: Any) -> Pair:
-    """The result's rows and columns. A stride maps several sizes to y's."""
-    slides = [geometry.slide(0, kernel[axis], options, axis) for axis in (0, 1)]
-    least = [(n - 1) * s.stride + s.span - s.padded for n, s in zip(values, slides, strict=True)]
-    extra = pair("output_padding", output_padding, 0)
-    if any(n >= max(s.stride, s.dilation) for n, s in zip(extra, slides, strict=True)):
+def transposed_size(
+    least: Sequence[int], stride: Sequence[int], dilation: Sequence[int], extra: Pair, wanted: Any
+) -> Pair:
+    """The result's rows and columns. A stride maps the sizes from `least` on to y's."""
+    if any(extra[axis] >= max(stride[axis], dilation[axis]) for axis in (0, 1)):
         raise ValueError(
-            f"output_padding must be less than the stride {options.stride} or the dilation "
-            f"{options.dilation}, got {extra}"
+            f"output_padding must be less than the stride {stride} or the dilation {dilation}, "
+            f"got {extra}"
         )
     size = least[0] + extra[0], least[1] + extra[1]
     if wanted is None:
-        if min(size) < 1:
+        if size[0] < 1 or size[1] < 1:
             raise ValueError(f"the result would have size {size}; use less padding, or a larger y")
         return size
-    wanted = pair("output_size", wanted)
-    most = tuple(n + s.stride - 1 for n, s in zip(least, slides, strict=True))
-    if not all(low <= n <= high for low, n, high in zip(least, wanted, most, strict=True)):
+    most = least[0] + stride[0] - 1, least[1] + stride[1] - 1
+    if not all(least[axis] <= wanted[axis] <= most[axis] for axis in (0, 1)):
         raise ValueError(
             f"output_size must be from {tuple(least)} to {most}, the sizes that conv2d maps to "
-            f"y's {tuple(values)}, got {wanted}"
+            f"y's, got {wanted}"
         )
-    if any(extra) and wanted != size:
+    if any(extra) and tuple(wanted) != size:
         raise ValueError(f"output_padding={extra} contradicts output_size={wanted}; pass only one")
-    return wanted  # type: ignore[no-any-return]
+    return wanted[0], wanted[1]
 
 
 def weight_gradient(

@@ -1,0 +1,204 @@
+"""The convolution and its two transposes as operators. Each one's derivatives are the other two.
+
+Their tensors have four axes, NCHW, and their `padding` is (top, bottom, left, right).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import fastequi
+
+from .registry import empty_as, operator
+
+_WINDOW = (
+    "int[] stride, int[] padding, int[] dilation, int groups, str row_mode, str column_mode, "
+    "Scalar fill, bool exact"
+)
+
+
+class Window(NamedTuple):
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int] = (1, 1)
+    groups: int = 1
+    row_mode: str = "zeros"
+    column_mode: str = "zeros"
+    fill: complex = 0.0
+    exact: bool = True
+
+    def keywords(self) -> dict[str, Any]:
+        stride, (top, bottom, left, right), dilation, groups, *modes, fill, exact = self
+        return {
+            "stride": tuple(stride),
+            "padding": ((top, bottom), (left, right)),
+            "dilation": tuple(dilation),
+            "groups": groups,
+            "padding_mode": tuple(modes),
+            "fill": fill,
+            "exact": exact,
+        }
+
+    def excess(self, kernel: Sequence[int], axis: int) -> int:
+        """The kernel's span less the padding."""
+        span = self.dilation[axis] * (kernel[axis] - 1) + 1
+        return span - self.padding[2 * axis] - self.padding[2 * axis + 1]
+
+    def outputs(self, size: Sequence[int], kernel: Sequence[int]) -> list[int]:
+        return [(size[a] - self.excess(kernel, a)) // self.stride[a] + 1 for a in (0, 1)]
+
+    def linear(self) -> "Window":
+        return self._replace(fill=0.0)
+
+    def conjugate(self) -> "Window":
+        return self._replace(fill=self.fill.conjugate()) if isinstance(self.fill, complex) else self
+
+
+def _save(ctx: Any, *tensors: Tensor | None) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.save_for_forward(*tensors)
+
+
+def _padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def _slope(ctx: Any) -> Tensor | float:
+    """The activation's derivative. Some need the sums again, which the fused call did not keep."""
+    x, weight, bias, y = ctx.saved_tensors
+    if ctx.activation in ("relu", "sigmoid", "tanh"):
+        return y > 0 if ctx.activation == "relu" else (1 - y) * (y + (ctx.activation == "tanh"))  # type: ignore[no-any-return]
+    z = conv2d(x, weight, bias, *ctx.window, None, 0.0)
+    if ctx.activation == "leaky_relu":
+        return torch.full_like(z, ctx.slope).masked_fill(z > 0, 1)
+    if ctx.activation == "silu":
+        gate = torch.sigmoid(z)
+        return gate * (1 + z * (1 - gate))
+    return torch.erfc(-z / math.sqrt(2)) / 2 + z * torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+
+
+@operator
+class conv2d:
+    schema = f"(Tensor x, Tensor weight, Tensor? bias, {_WINDOW}, str? activation, float slope) -> Tensor"
+
+    @staticmethod
+    def run(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Any:
+        *window, name, slope = rest
+        activation = (name, slope) if name == "leaky_relu" else name
+        keywords = Window(*window).keywords()
+        return fastequi.conv2d(x, weight, bias, activation=activation, layout="NCHW", **keywords)
+
+    @staticmethod
+    def fake(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
+        size = Window(*rest[:-2]).outputs(x.shape[2:], weight.shape[2:])
+        return empty_as(x, (x.shape[0], weight.shape[0], *size))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        x, weight, bias, *window, ctx.activation, ctx.slope = inputs
+        ctx.window = Window(*window)
+        _save(ctx, x, weight, *((bias, output) if ctx.activation else ()))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight, *_), needs, window = ctx.saved_tensors, ctx.needs_input_grad, ctx.window
+        if ctx.activation:
+            grad = grad * _slope(ctx)
+        return _padded(
+            ctx,
+            conv_transpose2d(grad, weight.conj(), None, x.shape[2:], *window.linear())
+            if needs[0]
+            else None,
+            conv2d_weight_grad(x.conj(), grad, weight.shape, weight.dtype, *window.conjugate())
+            if needs[1]
+            else None,
+            grad.sum((0, 2, 3)) if needs[2] else None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, dweight: Tensor, dbias: Any, *_: Any) -> Tensor:
+        x, weight, *_ = ctx.saved_tensors
+        change = conv2d(dx, weight, None, *ctx.window.linear(), None, 0.0)
+        change = change + conv2d(x, dweight, dbias, *ctx.window, None, 0.0)
+        return change * _slope(ctx) if ctx.activation else change
+
+
+@operator
+class conv_transpose2d:
+    schema = f"(Tensor y, Tensor weight, Tensor? bias, SymInt[] size, {_WINDOW}) -> Tensor"
+
+    @staticmethod
+    def run(y: Tensor, weight: Tensor, bias: Any, size: Any, *window: Any) -> Any:
+        keywords = Window(*window).keywords()
+        return fastequi.conv_transpose2d(
+            y, weight, bias, output_size=size, layout="NCHW", **keywords
+        )
+
+    @staticmethod
+    def fake(y: Tensor, weight: Tensor, bias: Any, size: Any, *window: Any) -> Tensor:
+        return empty_as(y, (y.shape[0], weight.shape[1] * Window(*window).groups, *size))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        y, weight, _, ctx.size, *window = inputs
+        ctx.window = Window(*window).linear()
+        _save(ctx, y, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (y, weight), needs, window = ctx.saved_tensors, ctx.needs_input_grad, ctx.window
+        return _padded(
+            ctx,
+            conv2d(grad, weight.conj(), None, *window, None, 0.0) if needs[0] else None,
+            conv2d_weight_grad(grad, y.conj(), weight.shape, weight.dtype, *window)
+            if needs[1]
+            else None,
+            grad.sum((0, 2, 3)) if needs[2] else None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, dy: Tensor, dweight: Tensor, dbias: Any, *_: Any) -> Tensor:
+        (y, weight), rest = ctx.saved_tensors, (ctx.size, *ctx.window)
+        return conv_transpose2d(dy, weight, None, *rest) + conv_transpose2d(
+            y, dweight, dbias, *rest
+        )
+
+
+@operator
+class conv2d_weight_grad:
+    schema = f"(Tensor x, Tensor y, SymInt[] shape, ScalarType dtype, {_WINDOW}) -> Tensor"
+
+    @staticmethod
+    def run(x: Tensor, y: Tensor, shape: Any, dtype: Any, *window: Any) -> Any:
+        keywords = Window(*window).keywords()
+        return fastequi.conv2d_weight_grad(x, shape, y, dtype=dtype, layout="NCHW", **keywords)
+
+    @staticmethod
+    def fake(x: Tensor, y: Tensor, shape: Any, dtype: Any, *window: Any) -> Tensor:
+        return empty_as(x, shape, dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        x, y, ctx.shape, ctx.dtype, *window = inputs
+        ctx.window = Window(*window)
+        _save(ctx, x, y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, y), needs, window = ctx.saved_tensors, ctx.needs_input_grad, ctx.window
+        return _padded(
+            ctx,
+            conv_transpose2d(y.conj(), grad, None, x.shape[2:], *window.linear())
+            if needs[0]
+            else None,
+            conv2d(x.conj(), grad, None, *window.conjugate(), None, 0.0) if needs[1] else None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, dy: Tensor, *_: Any) -> Tensor:
+        (x, y), weight = ctx.saved_tensors, (ctx.shape, ctx.dtype)
+        change = conv2d_weight_grad(dx, y, *weight, *ctx.window.linear())
+        return change + conv2d_weight_grad(x, dy, *weight, *ctx.window)

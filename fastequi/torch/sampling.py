@@ -1,0 +1,118 @@
+"""The pools and the polyphase grids as operators, on tensors with four axes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastequi
+
+from .convolutions import Window
+from .registry import empty_as, operator
+
+
+@operator
+class max_pool2d:
+    """For inference: the gradient needs indices, which this does not keep."""
+
+    schema = "(Tensor x, int[] kernel, int[] stride, int[] padding, str row_mode, str column_mode) -> Tensor"
+
+    @staticmethod
+    def run(x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Any:
+        sides, fill = (
+            (tuple(padding[:2]), tuple(padding[2:])),
+            -torch.inf if "constant" in modes else 0,
+        )
+        return fastequi.max_pool2d(
+            x, tuple(kernel), tuple(stride), sides, padding_mode=modes, fill=fill, layout="NCHW"
+        )
+
+    @staticmethod
+    def fake(x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Tensor:
+        return empty_as(x, (*x.shape[:2], *Window(stride, padding).outputs(x.shape[2:], kernel)))
+
+
+def _without_pixels(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[:2])
+
+
+@operator
+class global_avg_pool2d:
+    schema = "(Tensor x) -> Tensor"
+    fake = _without_pixels
+
+    @staticmethod
+    def run(x: Tensor) -> Any:
+        return fastequi.global_avg_pool2d(x, layout="NCHW")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.shape = inputs[0].shape
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return (grad / (ctx.shape[2] * ctx.shape[3]))[..., None, None].expand(ctx.shape)
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor) -> Tensor:
+        return global_avg_pool2d(dx)
+
+
+@operator
+class global_max_pool2d:
+    """For inference, like `max_pool2d`."""
+
+    schema = "(Tensor x) -> Tensor"
+    fake = _without_pixels
+
+    @staticmethod
+    def run(x: Tensor) -> Any:
+        return fastequi.global_max_pool2d(x, layout="NCHW")
+
+
+@operator
+class strongest_phase:
+    """For each sample, the grid that `polyphase_downsample2d` keeps."""
+
+    schema = "(Tensor x, int[] stride) -> Tensor"
+
+    @staticmethod
+    def run(x: Tensor, stride: Any) -> Any:
+        return fastequi.polyphase_downsample2d(x, tuple(stride), layout="NCHW")[1]
+
+    @staticmethod
+    def fake(x: Tensor, stride: Any) -> Tensor:
+        return x.new_empty((x.shape[0], 2), dtype=torch.int64)
+
+
+@operator
+class roll:
+    """Shift each sample circularly by its own row of `shifts`."""
+
+    schema = "(Tensor x, Tensor shifts) -> Tensor"
+
+    @staticmethod
+    def run(x: Tensor, shifts: Tensor) -> Any:
+        if len(x) == 1:
+            return fastequi.translate(x, tuple(shifts[0].tolist()), layout="NCHW")
+        result = empty_as(x, x.shape)
+        for n, shift in enumerate(shifts.tolist()):
+            result[n] = fastequi.translate(x[n : n + 1], tuple(shift), layout="NCHW")[0]
+        return result
+
+    @staticmethod
+    def fake(x: Tensor, shifts: Tensor) -> Tensor:
+        return empty_as(x, x.shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return roll(grad, -ctx.saved_tensors[0]), None
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, _: Any) -> Tensor:
+        return roll(dx, ctx.saved_tensors[0])
