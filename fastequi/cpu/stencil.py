@@ -37,7 +37,7 @@ class InPlaceColumns:
         self.problem, self.available, self.size = problem, available, x.dtype.itemsize
         self.lanes, self.panels = target.lanes(self.size), panels_of(problem, 1)
 
-        self.inner_start = round_up(columns.before, self.lanes)
+        self.inner_start = round_up(max(columns.before, 0), self.lanes)
         reach = min(columns.before + columns.size - columns.taps + 1, columns.outputs)
         self.inner_stop = max(self.inner_start, reach - reach % self.lanes)
         self.vectors = ceil_div(columns.outputs, self.lanes)
@@ -55,7 +55,7 @@ class InPlaceColumns:
 
     def fills_rows(self) -> bool:
         rows = self.problem.rows
-        return rows.mode == "constant" and rows.before + rows.after > 0
+        return rows.mode == "constant" and max(rows.before, rows.after) > 0
 
     def cost(self, block: Extent) -> Cost:
         problem, height = self.problem, self.problem.rows.taps
@@ -97,7 +97,7 @@ class InPlaceColumns:
         ends = np.cumsum([0, *map(len, lists)]) * size_of(Patch)
 
         indices = np.arange(rows.padded) - rows.before
-        for at in (*range(rows.before), *range(rows.before + rows.size, rows.padded)):
+        for at in np.flatnonzero((indices < 0) | (indices >= rows.size)):
             indices[at] = padding.source_index(int(indices[at]), rows.size, staging.mode_of(rows))
         filled = [rows.fill] * (columns.size if self.fills_rows() else 0)
         details = Stencil(
