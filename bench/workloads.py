@@ -33,6 +33,7 @@ class Workload:
     dtype: str = "float32"  # of x
     bias: bool = False
     activation: str | None = None
+    view: str | None = None  # x as a "crop" of a larger array, or every "other" column of one
 
     @property
     def kernel(self) -> Pair:
@@ -110,6 +111,10 @@ class Workload:
             return real + 1j * draw(shape, real.real.dtype) if real.dtype.kind == "c" else real
 
         x = np.ascontiguousarray(self.from_nchw(draw(self.x, self.dtype)))
+        if self.view:
+            wide = np.repeat(x, 2, columns := 2 if self.layout == "NHWC" else 3)
+            cut = slice(self.x[3]) if self.view == "crop" else slice(None, None, 2)
+            x = wide[(slice(None),) * columns + (cut,)]
         bias = draw(self.out[1], self.out_dtype) if self.bias else None
         return x, draw(self.weight, self.out_dtype), bias
 

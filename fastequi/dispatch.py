@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .arrays import Origin, dense_strides
-from .cpu import direct, spectral, stencil, winograd
+from .cpu import direct, separable, spectral, stencil, winograd
 from .cuda import cuda_available
 from .cuda.work import check_no_stream, named_gpu, on_host
 from .kernels.cpu.copy import Axes
@@ -20,6 +20,7 @@ CPU_ALGORITHMS: list[Algorithm] = [
     stencil.InPlaceColumns,
     *winograd.ALGORITHMS,
     spectral.Fourier,
+    separable.SeparablePasses,
 ]
 
 # What "auto" assumes: a CPU's clock, and copies from pageable memory over PCIe.

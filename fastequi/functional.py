@@ -11,6 +11,7 @@ from . import threads
 from .arrays import NUMPY, accept, as_operand, detached, is_chunked, on_cpu, overlap
 from .dispatch import dispatch, execute
 from .layer import Conv2d
+from .low_rank import Ranks, ranks
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, parse_options
 from .problem import Spec, check_allocation, describe
 from .schedule import Schedule
@@ -84,6 +85,7 @@ def conv2d(
         None if bias is None else (bias.shape, bias.dtype),
         origin.channels_last if out is None else (out.shape, out.dtype, out.strides),
         origin.device,
+        None if exact is True else ranks(weight),
     )  # fmt: skip
     # Spelled out twice, since unpacking a tuple of them costs a tenth of a small call.
     try:
@@ -137,4 +139,5 @@ def _schedule_for(arrays: Any, thread_count: int, options: Any) -> Schedule:
     problem = describe(Spec(*arrays[:3]), Spec(*arrays[3:5]), bias, options, out, arrays[6] is True)
     if out is None and arrays[7] is None:
         check_allocation(problem.out_shape, problem.out.dtype)
-    return dispatch(replace(problem, reuses_weights=False), thread_count, arrays[7])
+    problem = replace(problem, reuses_weights=False, ranks=arrays[8] or Ranks())
+    return dispatch(problem, thread_count, arrays[7])

@@ -1,5 +1,6 @@
 """`Conv2d`, which prepares its weights once, and its `Plan` for each kind of input."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import dtypes, jitted, threads
+from . import dtypes, low_rank, jitted, threads
 from .arrays import (
     NUMPY,
     Array,
@@ -247,6 +248,8 @@ class Conv2d:
         problem = describe(x, *self._specs, self._options, out, origin.channels_last)
         if out is None and x.strides is not None and origin.device is None:
             check_allocation(problem.out_shape, problem.out.dtype)
+        if not self._options.exact:
+            problem = dataclasses.replace(problem, ranks=low_rank.ranks(self._weight))
         schedule = dispatch(problem, threads.count, origin.device)
         prepared = self._prepared.get(schedule.preparation)
         if prepared is None and schedule.on_gpu:

@@ -11,6 +11,7 @@ from .dtypes import DType, Types
 from .geometry import Slide
 from .kernels import summation
 from .kernels.cpu.copy import Axes
+from .low_rank import Ranks
 from .options import Options
 
 
@@ -48,6 +49,7 @@ class Problem:
     types: Types
     options: Options
     reuses_weights: bool = True  # False if they are prepared anew for each call
+    ranks: Ranks = Ranks()  # noqa: RUF009
 
     @property
     def inputs(self) -> int:

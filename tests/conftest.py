@@ -1,10 +1,14 @@
 """Settings for every test. `--hypothesis-profile=thorough` searches longer, from a fresh seed."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import fastequi
+from fastequi import Conv2d, dispatch
+from fastequi.schedule import Declined
 
 # No deadlines, since any example may be the one that compiles a kernel.
 settings.register_profile(
@@ -31,3 +35,33 @@ def _restore_thread_count():
     count = fastequi.get_num_threads()
     yield
     fastequi.set_num_threads(count)
+
+
+class _Refusal(Exception):
+    """The algorithm does not take the problem. The dispatcher would catch `Declined`."""
+
+
+@pytest.fixture
+def each_algorithm(monkeypatch):
+    """Gives the name and a layer of each algorithm that takes a problem."""
+    algorithms = list(dispatch.CPU_ALGORITHMS)
+
+    def layers(x, weight, bias=None, **options):
+        found = []
+        for algorithm in algorithms:
+
+            def only(*arguments, algorithm=algorithm):
+                with contextlib.suppress(Declined):
+                    if (proposal := algorithm(*arguments)).cycles < np.inf:
+                        return proposal
+                raise _Refusal
+
+            monkeypatch.setattr(dispatch, "CPU_ALGORITHMS", [only])
+            with contextlib.suppress(_Refusal):
+                layer = Conv2d(weight, bias, **options)
+                layer.plan(x.shape, x.dtype)
+                found.append(algorithm)
+                yield getattr(algorithm, "__name__", algorithm), layer
+        assert found
+
+    return layers

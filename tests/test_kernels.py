@@ -3,7 +3,6 @@
 test_instruction_sets.py runs this file again under AVX2.
 """
 
-import contextlib
 import ctypes
 import mmap
 
@@ -12,40 +11,9 @@ import pytest
 from summation_model import modelled_conv2d
 from support import assert_same, channels_first, in_layout, noise, whole_numbers
 
-from fastequi import Conv2d, conv2d, dispatch, reference
-from fastequi.schedule import Declined
+from fastequi import conv2d, reference
 
 LAYOUTS = "NCHW", "NHWC"
-
-
-class _Refusal(Exception):
-    """The algorithm does not take the problem. The dispatcher would catch `Declined`."""
-
-
-@pytest.fixture
-def each_algorithm(monkeypatch):
-    """Gives the name and a layer of each algorithm that takes a problem."""
-    algorithms = list(dispatch.CPU_ALGORITHMS)
-
-    def layers(x, weight, bias=None, **options):
-        found = []
-        for algorithm in algorithms:
-
-            def only(*arguments, algorithm=algorithm):
-                with contextlib.suppress(Declined):
-                    if (proposal := algorithm(*arguments)).cycles < np.inf:
-                        return proposal
-                raise _Refusal
-
-            monkeypatch.setattr(dispatch, "CPU_ALGORITHMS", [only])
-            with contextlib.suppress(_Refusal):
-                layer = Conv2d(weight, bias, **options)
-                layer.plan(x.shape, x.dtype)
-                found.append(algorithm)
-                yield getattr(algorithm, "__name__", algorithm), layer
-        assert found
-
-    return layers
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -33,7 +33,7 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def finish_time(cycles: float, tasks: int, workers: int, fullness: float = 1) -> float:
-    """When the last thread ends, if a whole task takes `cycles` and the mean is `fullness` of one."""
+    """When the last thread ends. A whole task takes `cycles`; the mean is `fullness` of one."""
     rounds = max(1, ceil_div(tasks, workers) * (1 + fullness) / 2)
     # Threads start and run unevenly, so the last one ends a part of a task late.
     return cycles * (rounds + 0.15 * (workers > 1))

@@ -14,7 +14,7 @@ from ..kernels.cpu.direct import Direct, Siting, direct
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
-from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
+from ..kernels.cpu.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ..kernels.cpu.tiles import COLUMN_ROWS, SITE_BYTES, Operands
 from ..problem import Problem
 from ..schedule import Declined, Schedule
@@ -148,11 +148,11 @@ class _DirectSum(ABC):
             copying += staging.copy_cycles(
                 layout.sums_shape, self.size, self.across_channels, turns
             )
-        # What a block passes through the cache costs up to twice as much once it outgrows L1.
-        spill = math.log(max(1, layout.scratch_bytes / L1_BYTES), L2_BYTES / L1_BYTES)
         weight_bytes = block.groups * block.outputs * self.problem.taps * self.size
         cycles = (
-            copying * (1 + min(spill, 1)) + self.sweep_cycles(block, layout) + weight_bytes / 24
+            copying * staging.cache_penalty(layout.scratch_bytes)
+            + self.sweep_cycles(block, layout)
+            + weight_bytes / 24
         )
         touched = layout.scratch_bytes
         if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):

@@ -1,6 +1,7 @@
 """Lay out a block's padded input in scratch, and plan the way of its sums to the output."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.finish import Finishing
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import Axis, Run, Staging
-from ..kernels.cpu.target import LINE_BYTES
+from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
 from ..options import Options
 from ..problem import View
 from .blocking import ceil_div, round_up
@@ -90,6 +91,11 @@ def copy_cycles(shape: Axes, size: int, interleaved: bool, turns: bool) -> float
     if interleaved and channels < lanes:
         across, length = 1, columns * channels
     return images * rows * across * (2 * ceil_div(length, lanes) + 3)
+
+
+def cache_penalty(scratch_bytes: int) -> float:
+    """Copies cost up to twice as much once a block outgrows the first-level cache."""
+    return 1 + min(1, math.log(max(1, scratch_bytes / L1_BYTES), L2_BYTES / L1_BYTES))
 
 
 def copier(*dtypes: DType) -> int:

@@ -1,4 +1,4 @@
-"""Plan Winograd's algorithm, for `exact=False`: the pieces of the kernel, the tile and the block."""
+"""Plan Winograd's algorithm, for `exact=False`: the kernel's pieces, the tile and the block."""
 
 import functools
 import math

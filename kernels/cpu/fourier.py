@@ -212,7 +212,7 @@ def invert_columns(
     size: int,
     emit: Callable[[Value, Value, Value], None],
 ) -> None:
-    """The second half of the inverse: `emit(row, column, vector)` over the first rows and columns."""
+    """The second half of the inverse: `emit(row, column, vector)` over the given extent."""
     rows, columns = extent
     for column in loop(0, columns, target.lanes(size)):
         _turn(tile, spectrum, column, strip, size, into_strip=True)
