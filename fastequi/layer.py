@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import dtypes, low_rank, jitted, threads
+from . import dtypes, jitted, low_rank, threads
 from .arrays import (
     NUMPY,
     Array,
