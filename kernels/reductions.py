@@ -72,6 +72,11 @@ def step_bits(count: int) -> int:
     return min(46, 58 - count.bit_length())
 
 
+def needs_fine_steps(bits: Value, size: int) -> Value:
+    """Below 2**16 cells, coarse steps alone err by less than an eighth of float32's rounding."""
+    return bits < (step_bits(2**16 - 1) if size == 4 else 64)
+
+
 def _rounder(bits: Value) -> Value:
     """Adding this rounds to a multiple of 2**-bits, and leaves the multiple in the low bits."""
     return _power_of_two(_MANTISSA - bits) * 1.5
@@ -93,6 +98,7 @@ def mean(
     """The float64 mean, or root mean square, from the sums of `steps`, which may have wrapped."""
     coarse = sums[0] - count * _rounder(bits).bits()
     fine = (sums[1] - count * _rounder(bits * 2).bits()).cast("sitofp", F64)
+    fine = select(needs_fine_steps(bits, size_of(peaks[0].element)), fine, 0)
     divisor, step = count.cast("sitofp", F64), _power_of_two(-bits)
     # The sum has more bits than a float, so divide first and keep the remainder exact.
     whole = llvm("rint", coarse.cast("sitofp", F64) / divisor)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import reductions
 from ..formats import stored_type
-from ..trace import I64, Cell, Value, call, constant, llvm, loop, mangle, select, size_of, when
+from ..trace import I64, Cell, Value, branches, call, constant, llvm, loop, mangle, select, size_of, when
 from .blocks import Grid
 from .compiler import traced_routine
 from .copy import Axes, Copy, _vectors, offset
@@ -147,16 +147,19 @@ def extremes(chunk: Any, form: str, across: bool) -> None:
 @traced_routine(Chunk)
 def mean(chunk: Any, form: str, across: bool, squares: bool) -> None:
     sweep, peak = _Sweep(chunk, form, across), _integer_type(form)
-    for place in sweep.planes():
+
+    def add_steps(arrays: list[int], place: tuple[Value, Value, Value | None]) -> None:
         above, below = (sweep.read(array, place[1], peak, place[2]) for array in (ABOVE, BELOW))
         factor = reductions.scale((above, below))
-        sweep.reduce(
-            place,
-            [COARSE, FINE],
-            I64,
-            "add",
-            lambda x: reductions.steps(x, factor, chunk.bits, squares),  # noqa: B023
-        )
+
+        def steps(x: Value) -> Sequence[Value]:
+            return reductions.steps(x, factor, chunk.bits, squares)[: len(arrays)]
+
+        sweep.reduce(place, arrays, I64, "add", steps)
+
+    for refines in branches(reductions.needs_fine_steps(chunk.bits, size_of(peak))):
+        for place in sweep.planes():
+            add_steps([COARSE, FINE] if refines else [COARSE], place)
 
     def result(read: Callable[[int, Any], Value]) -> Value:
         sums, peaks = (read(COARSE, I64), read(FINE, I64)), (read(ABOVE, peak), read(BELOW, peak))
