@@ -7,21 +7,45 @@ maxima are associative. For a mean, a first pass finds the largest magnitude. Th
 a second pass splits each value into a whole number of coarse steps and one of fine steps.
 """
 
-from .trace import F64, I64, Value, fma, llvm, maximum, minimum, select, size_of
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from llvmlite import ir
+
+from .trace import F64, I64, Cell, Value, fma, llvm, loop, maximum, minimum, select, size_of
+
+# A plane's state is four 64-bit integers: two peaks, then two sums.
+PEAKS, SUMS, STATE_WORDS = (0, 1), (2, 3), 4
 _MANTISSA, _BIAS = 52, 1023
-
-
-def larger(best: Value, value: Value, signed: bool) -> Value:
-    """The larger of the two; NaN if either is."""
-    if not value.is_float:
-        return llvm("smax" if signed else "umax", best, value)
-    return select(best.equals(best), select(best > value, best, value), best)
 
 
 def lowest(size: int) -> int:
     """The smallest signed integer of `size` bytes, which is also the sign bit."""
     return -(1 << (8 * size - 1))
+
+
+def _larger(best: Value, value: Value, signed: bool) -> Value:
+    """The larger of the two; NaN if either is."""
+    if value.is_float:
+        return select(best.equals(best), select(best > value, best, value), best)
+    return select(_rank(best, signed) > _rank(value, signed), best, value)
+
+
+def fold_window(
+    read: Callable[[Value, Value], Value], rows: Value, columns: Value, form: str, averages: bool
+) -> Value:
+    """The sum or the maximum of `read(row, column)` over a window."""
+
+    def chain(count: Value, term: Callable[[Value], Value]) -> Value:
+        total = Cell(term(count.like(0)))
+        for index in loop(count.like(1), count):
+            value = term(index)
+            total.value = (
+                total.value + value if averages else _larger(total.value, value, form[1] == "i")
+            )
+        return total.value
+
+    return chain(columns, lambda column: chain(rows, lambda row: read(row, column)))
 
 
 def _mirrored(bits: Value) -> Value:
@@ -30,7 +54,7 @@ def _mirrored(bits: Value) -> Value:
     return bits ^ ((bits >> (8 * size - 1)) & ~lowest(size))
 
 
-def rank(value: Value, signed: bool) -> Value:
+def _rank(value: Value, signed: bool) -> Value:
     """A signed integer that sorts as `value` does, with -0 below +0 and NaN above all."""
     sign = lowest(size_of(value.element))
     if not value.is_float:
@@ -38,74 +62,85 @@ def rank(value: Value, signed: bool) -> Value:
     return select(value.equals(value), _mirrored(value.bits()), ~sign)
 
 
-def unrank(key: Value, is_float: bool, signed: bool) -> Value:
-    return _mirrored(key).as_float() if is_float else rank(key, signed)
-
-
-def extremes(value: Value) -> tuple[Value, Value]:
-    """Two integers whose maxima are the bits of the largest magnitude of each sign."""
-    return value.bits(), value.bits() ^ lowest(size_of(value.element))
-
-
-def _magnitudes(peaks: tuple[Value, Value]) -> tuple[Value, Value]:
-    above, below = (maximum(peak, 0).as_float().cast("fpext", F64) for peak in peaks)
-    return above, below
-
-
 def _power_of_two(exponent: Value) -> Value:
     return ((exponent + _BIAS) << _MANTISSA).as_float()
 
 
-def _exponent(peaks: tuple[Value, Value]) -> Value:
-    above, below = _magnitudes(peaks)
-    biased = maximum(above.bits(), below.bits()) >> _MANTISSA
-    return minimum(maximum(biased - _BIAS, 1 - _BIAS), _BIAS - 1)
-
-
-def scale(peaks: tuple[Value, Value]) -> Value:
-    """The power of two that brings every value of a plane inside (-4, 4)."""
-    return _power_of_two(-_exponent(peaks))
-
-
-def step_bits(count: int) -> int:
-    """A coarse step is 2**-bits and a fine one 2**(-2*bits): `count` squares then fit in int64."""
-    return min(46, 58 - count.bit_length())
-
-
-def needs_fine_steps(bits: Value, size: int) -> Value:
-    """Below 2**16 cells, coarse steps alone err by less than an eighth of float32's rounding."""
-    return bits < (step_bits(2**16 - 1) if size == 4 else 64)
+def step_bits(area: int) -> int:
+    """A coarse step is 2**-bits and a fine one 2**(-2*bits): `area` squares then fit in int64."""
+    return min(46, 58 - area.bit_length())
 
 
 def _rounder(bits: Value) -> Value:
     """Adding this rounds to a multiple of 2**-bits, and leaves the multiple in the low bits."""
-    return _power_of_two(_MANTISSA - bits) * 1.5
+    return _power_of_two(bits.like(_MANTISSA) - bits) * 1.5
 
 
-def steps(value: Value, factor: Value, bits: Value, squares: bool) -> tuple[Value, Value]:
-    """The coarse and fine steps of a scaled value or its square, each plus its rounder's bits."""
-    value = value.cast("fpext", F64)
-    a, b = (value * factor,) * 2 if squares else (value, factor)
-    rounder = value.like(_rounder(bits))
-    coarse = fma(a, b, rounder)
-    fine = fma(a, b, rounder - coarse) + _rounder(bits * 2)
-    return coarse.bits(), fine.bits()
+class Reduction(NamedTuple):
+    """The "global max", "global average" or "global rms" of values in one format."""
 
+    name: str
+    form: str
 
-def mean(
-    sums: tuple[Value, Value], peaks: tuple[Value, Value], count: Value, bits: Value, squares: bool
-) -> Value:
-    """The float64 mean, or root mean square, from the sums of `steps`, which may have wrapped."""
-    coarse = sums[0] - count * _rounder(bits).bits()
-    fine = (sums[1] - count * _rounder(bits * 2).bits()).cast("sitofp", F64)
-    fine = select(needs_fine_steps(bits, size_of(peaks[0].element)), fine, 0)
-    divisor, step = count.cast("sitofp", F64), _power_of_two(-bits)
-    # The sum has more bits than a float, so divide first and keep the remainder exact.
-    whole = llvm("rint", coarse.cast("sitofp", F64) / divisor)
-    remainder = (coarse - whole.cast("fptosi", I64) * count).cast("sitofp", F64)
-    scaled = (whole + fma(fine, step, remainder) / divisor) * step
-    finite = (llvm("sqrt", scaled) if squares else scaled) * _power_of_two(_exponent(peaks))
-    above, below = _magnitudes(peaks)
-    unbounded = above + below if squares else above - below
-    unbounded = select(unbounded.equals(unbounded), unbounded, float("nan"))
-    return select((above < float("inf")) & (below < float("inf")), finite, unbounded)
+    @property
+    def has_sums(self) -> bool:
+        return self.name != "global max"
+
+    @property
+    def peak_type(self) -> Any:
+        return ir.IntType(8 * int(self.form[2:]))
+
+    def peaks(self, value: Value) -> list[Value]:
+        """The first pass takes the maxima of these: for a mean, each sign's largest magnitude."""
+        if self.has_sums:
+            return [value.bits(), value.bits() ^ lowest(size_of(value.element))]
+        return [_rank(value, self.form[1] == "i")]
+
+    def _magnitudes(self, peaks: Sequence[Value]) -> list[Value]:
+        narrow = (maximum(peak, 0).cast("trunc", self.peak_type) for peak in peaks)
+        return [peak.as_float().cast("fpext", F64) for peak in narrow]
+
+    def _exponent(self, peaks: Sequence[Value]) -> Value:
+        above, below = self._magnitudes(peaks)
+        biased = maximum(above.bits(), below.bits()) >> _MANTISSA
+        return minimum(maximum(biased - _BIAS, 1 - _BIAS), _BIAS - 1)
+
+    def scale(self, peaks: Sequence[Value]) -> Value:
+        """The power of two that brings every value of a plane inside (-4, 4)."""
+        return _power_of_two(-self._exponent(peaks))
+
+    def needs_fine_steps(self, bits: Value) -> Value:
+        """Below 2**16 cells, coarse steps err by less than an eighth of float32's rounding."""
+        return bits < (step_bits(2**16 - 1) if self.form[2:] == "4" else 64)
+
+    def steps(self, value: Value, scale: Value, bits: Value) -> list[Value]:
+        """The second pass sums these: the coarse and fine steps, each plus its rounder's bits."""
+        value = value.cast("fpext", F64)
+        a, b = (value * scale,) * 2 if self.name == "global rms" else (value, scale)
+        rounder = value.like(_rounder(bits))
+        coarse = fma(a, b, rounder)
+        fine = fma(a, b, rounder - coarse) + _rounder(bits * 2)
+        return [coarse.bits(), fine.bits()]
+
+    def result(self, state: Sequence[Value], area: Value, bits: Value) -> Value:
+        """The maximum in the values' own format, or a mean in float64."""
+        if not self.has_sums:
+            key = state[0].cast("trunc", self.peak_type)
+            is_float, signed = self.form[1] == "f", self.form[1] == "i"
+            return _mirrored(key).as_float() if is_float else _rank(key, signed)
+
+        peaks, squares = state[:2], self.name == "global rms"
+        coarse = state[2] - area * _rounder(bits).bits()  # which undoes any wrapping
+        fine = (state[3] - area * _rounder(bits * 2).bits()).cast("sitofp", F64)
+        fine = select(self.needs_fine_steps(bits), fine, 0)
+        divisor, step = area.cast("sitofp", F64), _power_of_two(-bits)
+        # The sum has more bits than a float, so divide first and keep the remainder exact.
+        whole = llvm("rint", coarse.cast("sitofp", F64) / divisor)
+        remainder = (coarse - whole.cast("fptosi", I64) * area).cast("sitofp", F64)
+        scaled = (whole + fma(fine, step, remainder) / divisor) * step
+        finite = llvm("sqrt", scaled) if squares else scaled
+        finite *= _power_of_two(self._exponent(peaks))
+        above, below = self._magnitudes(peaks)
+        unbounded = above + below if squares else above - below
+        unbounded = select(unbounded.equals(unbounded), unbounded, float("nan"))
+        return select((above < float("inf")) & (below < float("inf")), finite, unbounded)

@@ -25,6 +25,9 @@ from .blocking import Blocking, Cost, ceil_div, choose_blocks, round_up
 
 Planner = Callable[[str, Problem, int], Schedule]
 
+_RUN_BYTES = 2048
+_BANDED_CYCLES = 100_000  # the least work on a plane that repays merging its bands
+
 
 def _whole(shape: Axes) -> Extent:
     return Extent(1, *shape)
@@ -163,62 +166,106 @@ def _part(problem: Problem, part: str) -> Problem:
     )
 
 
+class PlaneJobs:
+    """The "global max", "global average" or "global rms" of each plane, whole or in stages.
+
+    The stages take states of shape (bands, words, images, channels) in place of weights. With an
+    `area`, `x` is one piece of planes that large.
+    """
+
+    def __init__(self, operation: str, problem: Problem, available: int, area: int = 0) -> None:
+        self._operation, self._problem = operation, problem
+        x, out, work = problem.x, problem.out, problem.types.precision
+        size, (_, channels, height, width) = work.itemsize, x.shape
+        lanes, cells = pool.fold_lanes(size), height * width
+        across = x.is_interleaved and 2 * channels >= lanes
+        fastest = x.strides.channels if across else x.strides.columns
+        is_flat = height == 1 or x.strides.rows == width * x.strides.columns
+        in_place = x.dtype == work and fastest == size and is_flat
+        reduction = reductions.Reduction(operation, format_of(work))
+        effort = 4 if reduction.has_sums else 1
+
+        def cost(block: Extent) -> Cost:
+            count = block.images * block.groups
+            cycles = count * (cells * (effort + 3 * (not in_place)) / lanes + 3 * effort)
+            # Planes that fit in the cache are read from it the second time.
+            return Cost(cycles, count * max(64, min(cells * size, L2_BYTES // 4 // grain.groups)))
+
+        # A pixel's channels stay together, since only long runs are prefetched well.
+        grain = Extent(1, 1, min(channels, _RUN_BYTES // size) if x.is_interleaved else 1, 1, 1)
+        most = max(16 if across else 4 * lanes, L1_BYTES // size // grain.groups)
+        chunk = Extent(1, 1, 1, min(height, max(1, most // width)), min(width, most))
+        chunks = ceil_div(height, chunk.rows) * ceil_div(width, chunk.columns)
+        whole = _whole(out.shape)
+        blocking = choose_blocks(whole, grain, cost, available, L2_BYTES // 2)
+        self.bands = 1
+        if blocking.cycles > _BANDED_CYCLES and 0 < blocking.tasks < 2 * available and not area:
+            self.bands = min(chunks, available // math.gcd(blocking.tasks, available))
+        tasks, block = blocking.tasks * self.bands, blocking.block
+        self._blocking = blocking
+        if self.bands > 1:
+            self._blocking = blocking._replace(tasks=tasks, threads=min(tasks, available))
+
+        plane = chunk.rows * chunk.columns * size
+        if across:
+            pixel = block.groups * size
+            staged = Axes(block.groups * plane, size, chunk.columns * pixel, pixel)
+        else:
+            plane = staging.spread_out(plane)
+            staged = Axes(block.groups * plane, plane, chunk.columns * size, size)
+        pitch = staging.spread_out(round_up(8 * block.images * block.groups, LINE_BYTES))
+        result = FLOAT64 if reduction.has_sums else work
+        self._scratch = (reductions.STATE_WORDS + 1) * pitch
+        self._scratch += 0 if in_place else block.images * staged.images
+        self._details = planes.Planes(
+            Grid(whole._replace(outputs=self.bands), block),
+            Grid(Extent(1, 1, 1, height, width), chunk),
+            chunks,
+            x.strides,
+            0 if in_place else staging.copier(x.dtype, work),
+            staged,
+            pitch,
+            area or cells,
+            reductions.step_bits(area or cells),
+            planes.Stages(
+                planes.find_peaks(reduction, across),
+                planes.sum_steps(reduction, across) if reduction.has_sums else 0,
+                planes.conclude(reduction),
+                staging.copier(FLOAT64),
+            ),
+            staging.copier(result, out.dtype),
+            result.itemsize,
+            out.strides,
+        )
+
+    def job(self, *names: str) -> Schedule:
+        """The job that runs only the named `planes.Stages`."""
+        stages = self._details.stages._asdict()
+        chosen = planes.Stages(**{name: stages[name] * (name in names) for name in stages})
+        details, task = self._details._replace(stages=chosen), planes.reduce_planes()
+        return _schedule(
+            self._operation, self._problem, task, details, Tables(), self._blocking, self._scratch
+        )
+
+
 @_by_parts
 def whole_planes(operation: str, problem: Problem, available: int) -> Schedule:
-    """The "global max", "global average" or "global rms" of each plane."""
-    x, out, work = problem.x, problem.out, problem.types.precision
-    size, (_, channels, height, width) = work.itemsize, x.shape
-    lanes, area = pool.fold_lanes(size), height * width
-    across = x.is_interleaved and 2 * channels >= lanes
-    fastest = x.strides.channels if across else x.strides.columns
-    is_flat = height == 1 or x.strides.rows == width * x.strides.columns
-    in_place = x.dtype == work and fastest == size and is_flat
-    form = format_of(work)
-    if operation == "global max":
-        passes, result, effort = (planes.largest(form, across), 0), work, 1
-    else:
-        passes = planes.extremes(form, across), planes.mean(form, across, operation == "global rms")
-        result, effort = FLOAT64, 6
+    jobs = PlaneJobs(operation, problem, available)
+    if jobs.bands == 1:
+        return jobs.job("peaks", "sums", "conclude")
+    peaks, sums, conclude = (jobs.job(name, "exchange") for name in ("peaks", "sums", "conclude"))
+    shape = jobs.bands, reductions.STATE_WORDS, *problem.out.shape[:2]
 
-    def cost(block: Extent) -> Cost:
-        count = block.images * block.groups
-        cycles = count * (area * (effort + 3 * (not in_place)) / lanes + 3 * effort)
-        # Planes that fit in the cache are read from it the second time.
-        return Cost(cycles, count * max(64, min(area * size, L2_BYTES // 4 // grain.groups)))
+    def run(x: Any, _: Any, out: Any) -> None:
+        states = np.zeros(shape, np.int64)
+        peaks.run(x, states, out)
+        states[:] = states.max(0)
+        if operation != "global max":
+            sums.run(x, states, out)
+            states[0, 2:] = states[:, 2:].sum(0)
+        conclude.run(x, states, out)
 
-    whole = _whole(out.shape)
-    grain = Extent(1, 1, min(channels, 4 * lanes) if x.is_interleaved else 1, 1, 1)
-    blocking = choose_blocks(whole, grain, cost, available, L2_BYTES // 2)
-    block = blocking.block
-    count = block.images * block.groups
-    cells = max(4 * lanes, L1_BYTES // size // (block.groups if x.is_interleaved else 1))
-    cells = area if in_place and not across else cells
-    chunk = Extent(1, 1, 1, min(height, max(1, cells // width)), min(width, cells))
-    cells = chunk.rows * chunk.columns
-    if across:
-        pixel = block.groups * size
-        staged = Axes(cells * pixel, size, chunk.columns * pixel, pixel)
-    else:
-        plane = staging.spread_out(cells * size)
-        staged = Axes(block.groups * plane, plane, chunk.columns * size, size)
-    state_bytes = round_up(8 * count, LINE_BYTES)
-    details = planes.Planes(
-        Grid(whole, block),
-        Grid(Extent(1, 1, 1, height, width), chunk),
-        ceil_div(height, chunk.rows) * ceil_div(width, chunk.columns),
-        x.strides,
-        0 if in_place else staging.copier(x.dtype, work),
-        staged,
-        state_bytes,
-        reductions.step_bits(area),
-        *passes,
-        staging.copier(result, out.dtype),
-        result.itemsize,
-        out.strides,
-    )
-    scratch = planes.STATE_ARRAYS * state_bytes + (not in_place) * block.images * staged.images
-    task = planes.reduce_planes()
-    return _schedule(operation, problem, task, details, Tables(), blocking, scratch)
+    return dataclasses.replace(peaks, run=run, job=0)
 
 
 def _moving_blocks(array: View, whole: Extent, available: int, weight: int = 1) -> Blocking:
@@ -232,8 +279,41 @@ def _moving_blocks(array: View, whole: Extent, available: int, weight: int = 1) 
     return choose_blocks(whole, grain, cost, available)
 
 
-@_by_parts
 def translation(operation: str, problem: Problem, available: int) -> Schedule:
+    doubled = _as_real_cells(problem) if problem.types.is_complex else None
+    if doubled is None:
+        return _by_parts(_translation)(operation, problem, available)
+    cells = doubled.columns.size // problem.columns.size
+    return dataclasses.replace(_translation(operation, doubled, available, cells), problem=problem)
+
+
+def _as_real_cells(problem: Problem) -> Problem | None:
+    """A complex translation as one of twice the channels or columns, where memory allows that."""
+    real, arrays, size = _part(problem, "real"), (problem.x, problem.out), problem.x.dtype.itemsize
+    if any(slide.fill.real != slide.fill.imag for slide in (problem.rows, problem.columns)):
+        return None
+    if all(array.strides.channels == size for array in arrays):
+        axis, columns = "channels", real.columns
+    elif all(array.strides.columns == size for array in arrays) and problem.columns.mode in (
+        "circular",
+        "constant",
+    ):
+        doubled = {name: 2 * getattr(real.columns, name) for name in ("size", "before", "after")}
+        axis, columns = "columns", real.columns._replace(**doubled)
+    else:
+        return None
+    x, out = (
+        View(
+            array.shape._replace(**{axis: 2 * getattr(array.shape, axis)}),
+            array.strides._replace(**{axis: size // 2}),
+            array.dtype,
+        )
+        for array in (real.x, real.out)
+    )
+    return dataclasses.replace(real, x=x, out=out, columns=columns)
+
+
+def _translation(operation: str, problem: Problem, available: int, cells: int = 1) -> Schedule:
     out, slides, tables = problem.out, (problem.rows, problem.columns), Tables()
     whole = _whole(out.shape)
     blocking = _moving_blocks(out, whole, available)
@@ -244,6 +324,7 @@ def translation(operation: str, problem: Problem, available: int) -> Schedule:
         stage(),
         staging.staging(tables, problem.x, slides, lines, out.strides, types, out.dtype),
         out.strides,
+        cells,
     )
     return _schedule(operation, problem, move.shift(), details, tables, blocking)
 

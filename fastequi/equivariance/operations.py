@@ -86,15 +86,22 @@ def with_exact_fill(options: Options, fill: Any, dtype: DType) -> Options:
     return options._replace(fill=int(fill))
 
 
-def apply(describer: Describer, x: Any, *arguments: Any) -> Any:
+def apply(describer: Describer, x: Any, *arguments: Any, weights: Any = _NO_WEIGHTS) -> Any:
     """Run `describer(x, *arguments)` on the caller's array, and return the same kind."""
     x, origin = accept("x", x)
-    return origin.wrap(run(plan(describer, x, origin, *arguments), x, origin))
+    return origin.wrap(run(plan(describer, x, origin, *arguments), x, origin, weights))
 
 
 def plan(describer: Describer, x: Any, origin: Origin, *arguments: Any) -> Schedule:
     key = x.shape, x.dtype, x.strides, origin.channels_last, threads.count
-    if all(map(_is_plain, arguments[:3])):  # sizes come first
+    for argument in arguments:
+        if (
+            type(argument) is tuple
+            and not _is_plain(argument)
+            and set(map(type, argument)) != {str}
+        ):
+            break
+    else:
         try:
             return _cached_plan(describer, key, *arguments)
         except TypeError:

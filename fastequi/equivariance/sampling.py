@@ -28,21 +28,22 @@ def translate(
 
     `padding_mode` and `fill` say what lies beyond the edges, as in `conv2d`.
     """
-    return apply(_translation, x, shift, padding_mode, fill, layout, device)
+    steps = np.array(parse_shift(shift), np.int64)
+    return apply(padded, x, 0, padding_mode, fill, layout, device, weights=steps)
 
 
 def parse_shift(shift: Any) -> Pair:
+    if type(shift) is tuple and len(shift) == 2:
+        down, right = shift
+        if type(down) is type(right) is int and abs(down) + abs(right) <= _FARTHEST:
+            return shift  # the usual case, in a tenth of the time
     return pair("shift", shift, -_FARTHEST)
 
 
-def _translation(x: Input, shift: Any, mode: Any, fill: Any, layout: Any, device: Any) -> Operation:
-    options = parse_options(padding_mode=mode, fill=fill, layout=layout, device=device)
+def padded(x: Input, padding: Any, mode: Any, fill: Any, layout: Any, device: Any) -> Operation:
+    """Pad `x`, and move it by the shift that takes the place of weights."""
+    options = parse_options(1, padding, padding_mode=mode, fill=fill, layout=layout, device=device)
     options = operations.with_exact_fill(options, fill, x.spec.dtype)
-    steps = []
-    sizes = operations.image_size(x, options)
-    for step, size, rule in zip(parse_shift(shift), sizes, options.modes, strict=True):
-        steps.append((step + size // 2) % size - size // 2 if rule == "circular" else step)
-    options = options._replace(padding=((steps[0], -steps[0]), (steps[1], -steps[1])))
     return Operation("translate", operations.selecting(x, (1, 1), options))
 
 

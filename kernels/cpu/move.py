@@ -17,6 +17,7 @@ class Shifting(NamedTuple):
     stage: int
     staging: int  # whose scratch is the output
     out: Axes
+    column_cells: int  # 2 if a complex column is moved as two real ones
 
 
 class Sampling(NamedTuple):
@@ -32,11 +33,16 @@ class Sampling(NamedTuple):
 
 @traced_routine(Task)
 def shift(task: Any) -> None:
-    """A translation is padding on one side and cropping on the other, so staging does it all."""
+    """A translation is padding on one side and cropping on the other, so staging does it all.
+
+    `task.weights` is the shift, so that one job serves every shift.
+    """
     job = load_record(task.details, Shifting)
     at, shape = locate_axes(job.grid, task.number)
     to = task.out + offset(at, job.out)
-    call_routine(job.stage, Stage(job.staging, task.x, to, at, shape, 0))
+    down, right = (load_record(task.weights, int, axis) for axis in (0, 1))
+    start = at._replace(rows=at.rows - down, columns=at.columns - right * job.column_cells)
+    call_routine(job.stage, Stage(job.staging, task.x, to, start, shape, 0))
 
 
 @traced_routine(Task)

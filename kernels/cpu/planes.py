@@ -1,15 +1,29 @@
-"""Reduce whole planes, in a way that does not depend on the order of their cells.
+"""Reduce whole planes, as `reductions.Reduction` defines it.
 
-A task sweeps its planes a chunk at a time, and keeps a few integers for each plane in scratch.
+A task sweeps its planes a chunk at a time, and keeps their state in scratch. Where several tasks
+share a plane, each takes a band of it, and their states are merged between the passes.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .. import reductions
 from ..formats import stored_type
-from ..trace import I64, Cell, Value, branches, call, constant, llvm, loop, mangle, select, size_of, when
-from .blocks import Grid
+from ..reductions import PEAKS, STATE_WORDS, SUMS, Reduction, lowest
+from ..trace import (
+    I64,
+    Cell,
+    Value,
+    branches,
+    call,
+    constant,
+    loop,
+    mangle,
+    maximum,
+    select,
+    size_of,
+    when,
+)
+from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes, Copy, _vectors, offset
 from .launch import Task
@@ -17,43 +31,56 @@ from .memory import _mask, load, store
 from .pool import choose, fold_lanes, locate_axes
 from .records import call_routine, load_record
 
-# The arrays in scratch, each with up to 8 bytes a plane.
-ABOVE, BELOW, COARSE, FINE, RESULT = range(5)
-STATE_ARRAYS = 5
+
+class State(NamedTuple):
+    """An array for each word of the planes' states, and one more for their results."""
+
+    address: int
+    pitch: int  # between the arrays
+    images: int
+    channels: int
+    area: int  # cells in a whole plane
+    bits: int  # see `reductions.step_bits`
 
 
 class Chunk(NamedTuple):
     """Some cells of each of a task's planes. Either `channel_step` or `cell_step` is one value."""
 
+    state: State
     address: int
-    images: int
     image_step: int
-    channels: int
     channel_step: int
     cells: int
     cell_step: int
-    state: int
-    state_bytes: int  # of each array
     is_first: int
-    is_last: int
-    area: int  # cells in a whole plane
-    bits: int  # see `reductions.step_bits`
+
+
+class Stages(NamedTuple):
+    """The routines that a job runs; 0 for those that it leaves out."""
+
+    peaks: int
+    sums: int
+    conclude: int
+    exchange: int  # a copy of states, from and to the array that is passed as the weights
 
 
 class Planes(NamedTuple):
-    grid: Grid  # groups are channels
+    grid: Grid  # outputs are bands, and groups are channels
     chunks: Grid  # of one plane; a chunk is whole rows, or a part of one
     chunk_count: int
     x: Axes
     convert: int  # a copy into scratch; 0 if chunks are read where they lie
     staged: Axes
-    state_bytes: int
+    pitch: int
+    area: int
     bits: int
-    first_pass: int
-    second_pass: int  # 0 if one is enough
+    stages: Stages
     deliver: int  # a copy from the results to the output
     result_size: int
     out: Axes
+
+
+_Place = tuple[Value, Value, Value | None]  # an address, a plane's number, and a count of planes
 
 
 class _Sweep(NamedTuple):
@@ -67,139 +94,119 @@ class _Sweep(NamedTuple):
     def lanes(self) -> int:
         return fold_lanes(int(self.form[2:]))
 
-    def slot(self, array: int, plane: Value, element: Any) -> Value:
-        return self.chunk.state + array * self.chunk.state_bytes + plane * size_of(element)
-
-    def planes(self) -> Iterator[tuple[Value, Value, Value | None]]:
-        """The address and number of each plane or vector of planes, and how many it holds."""
-        chunk = self.chunk
-        for image in loop(0, chunk.images):
-            channels = ((channel, None) for channel in loop(0, chunk.channels))
-            for channel, count in _vectors(chunk.channels, self.lanes) if self.across else channels:
+    def planes(self) -> Iterator[_Place]:
+        chunk, state = self.chunk, self.chunk.state
+        for image in loop(0, state.images):
+            channels = ((channel, None) for channel in loop(0, state.channels))
+            for channel, count in _vectors(state.channels, self.lanes) if self.across else channels:
                 address = chunk.address + image * chunk.image_step + channel * chunk.channel_step
-                yield address, image * chunk.channels + channel, count
+                yield address, image * state.channels + channel, count
 
-    def read(self, array: int, plane: Value, element: Any, count: Value | None) -> Value:
-        address = self.slot(array, plane, element)
-        return load(address, element, self.lanes if self.across else 1, count)
+    def read(self, word: int, place: _Place) -> Value:
+        address = _slot(self.chunk.state, word, place[1])
+        return load(address, I64, self.lanes if self.across else 1, place[2])
 
     def reduce(
         self,
-        place: tuple[Value, Value, Value | None],
-        arrays: Sequence[int],
+        place: _Place,
+        words: Sequence[int],
         element: Any,
-        operation: str,
         terms: Callable[[Value], Sequence[Value]],
     ) -> None:
-        """Combine the `terms` of every cell into `arrays`, by "add" or "smax"."""
+        """Combine the `terms` of every cell into some words of the state."""
         (address, plane, planes), chunk, lanes = place, self.chunk, self.lanes
-        stored = stored_type(self.form)
-        identity = 0 if operation == "add" else reductions.lowest(size_of(element))
-        totals = [Cell(constant(identity, element, lanes)) for _ in arrays]
-
-        def combine(a: Value, b: Value) -> Value:
-            return a + b if operation == "add" else llvm(operation, a, b)
-
+        adds = words[0] in SUMS
+        combine, identity = (Value.__add__, 0) if adds else (maximum, lowest(size_of(element)))
+        totals = [Cell(constant(identity, element, lanes)) for _ in words]
         rows = ((cell, planes) for cell in loop(0, chunk.cells))
         for cell, count in rows if self.across else _vectors(chunk.cells, lanes):
-            values = load(address + cell * chunk.cell_step, stored, lanes, count)
-            for total, term in zip(totals, terms(values), strict=True):
+            values = load(address + cell * chunk.cell_step, stored_type(self.form), lanes, count)
+            for total, term in zip(totals, terms(values), strict=False):
                 if count is not None and not self.across:
                     term = select(Value(_mask(count, lanes)), term, identity)
                 total.value = combine(total.value, term)
-        for array, total in zip(arrays, totals, strict=True):
+        for word, total in zip(words, totals, strict=True):
             value = total.value
             if not self.across:
-                name = f"llvm.vector.reduce.{operation}.{mangle(value.ir.type)}"
+                name = f"llvm.vector.reduce.{'add' if adds else 'smax'}.{mangle(value.ir.type)}"
                 value = Value(call(name, element, value.ir))
-            earlier = select(chunk.is_first > 0, identity, self.read(array, plane, element, planes))
-            store(self.slot(array, plane, element), combine(earlier, value), planes)
-
-    def conclude(self, result: Callable[[Callable[[int, Any], Value]], Value]) -> None:
-        """After the last chunk, store each plane's `result` of its state."""
-        with when(self.chunk.is_last > 0):
-            planes, sweep = self.chunk.images * self.chunk.channels, self._replace(across=True)
-            for first in loop(0, planes, self.lanes):
-                count = planes - first
-                values = result(lambda array, element: sweep.read(array, first, element, count))  # noqa: B023
-                store(self.slot(RESULT, first, values.element), values, count)
+            total = Cell(value.cast("sext", I64))
+            with when(chunk.is_first.equals(0)):
+                total.value = combine(total.value, self.read(word, place))
+            store(_slot(chunk.state, word, plane), total.value, planes)
 
 
-def _integer_type(form: str) -> Any:
-    return stored_type(f"|i{form[2:]}")
+def _slot(state: Any, word: int, plane: Value, size: int = 8) -> Value:
+    return state.address + word * state.pitch + plane * size  # type: ignore[no-any-return]
 
 
 @traced_routine(Chunk)
-def largest(chunk: Any, form: str, across: bool) -> None:
-    sweep, element, signed = _Sweep(chunk, form, across), _integer_type(form), form[1] == "i"
+def find_peaks(chunk: Any, reduction: Reduction, across: bool) -> None:
+    sweep, words = _Sweep(chunk, reduction.form, across), PEAKS[: 1 + reduction.has_sums]
     for place in sweep.planes():
-        sweep.reduce(place, [ABOVE], element, "smax", lambda x: [reductions.rank(x, signed)])
-    sweep.conclude(lambda read: reductions.unrank(read(ABOVE, element), form[1] == "f", signed))
+        sweep.reduce(place, words, reduction.peak_type, reduction.peaks)
 
 
 @traced_routine(Chunk)
-def extremes(chunk: Any, form: str, across: bool) -> None:
-    sweep = _Sweep(chunk, form, across)
-    for place in sweep.planes():
-        sweep.reduce(place, [ABOVE, BELOW], _integer_type(form), "smax", reductions.extremes)
+def sum_steps(chunk: Any, reduction: Reduction, across: bool) -> None:
+    sweep, bits = _Sweep(chunk, reduction.form, across), chunk.state.bits
 
+    def add(place: _Place, words: Sequence[int]) -> None:
+        scale = reduction.scale([sweep.read(word, place) for word in PEAKS])
+        sweep.reduce(place, words, I64, lambda values: reduction.steps(values, scale, bits))
 
-@traced_routine(Chunk)
-def mean(chunk: Any, form: str, across: bool, squares: bool) -> None:
-    sweep, peak = _Sweep(chunk, form, across), _integer_type(form)
-
-    def add_steps(arrays: list[int], place: tuple[Value, Value, Value | None]) -> None:
-        above, below = (sweep.read(array, place[1], peak, place[2]) for array in (ABOVE, BELOW))
-        factor = reductions.scale((above, below))
-
-        def steps(x: Value) -> Sequence[Value]:
-            return reductions.steps(x, factor, chunk.bits, squares)[: len(arrays)]
-
-        sweep.reduce(place, arrays, I64, "add", steps)
-
-    for refines in branches(reductions.needs_fine_steps(chunk.bits, size_of(peak))):
+    for refines in branches(reduction.needs_fine_steps(bits)):
         for place in sweep.planes():
-            add_steps([COARSE, FINE] if refines else [COARSE], place)
+            add(place, SUMS[: 1 + refines])
 
-    def result(read: Callable[[int, Any], Value]) -> Value:
-        sums, peaks = (read(COARSE, I64), read(FINE, I64)), (read(ABOVE, peak), read(BELOW, peak))
-        return reductions.mean(sums, peaks, chunk.area, chunk.bits, squares)
 
-    sweep.conclude(result)
+@traced_routine(State)
+def conclude(state: Any, reduction: Reduction) -> None:
+    planes, lanes = state.images * state.channels, fold_lanes(8)
+    for first in loop(0, planes, lanes):
+        count = planes - first
+        words = [load(_slot(state, word, first), I64, lanes, count) for word in range(STATE_WORDS)]
+        values = reduction.result(words, state.area, state.bits)
+        store(_slot(state, STATE_WORDS, first, size_of(values.element)), values, count)
 
 
 @traced_routine(Task)
 def reduce_planes(task: Any) -> None:
     job = load_record(task.details, Planes)
-    at, size = locate_axes(job.grid, task.number)
-    state, staged = task.scratch, task.scratch + STATE_ARRAYS * job.state_bytes
-    copies = job.convert.differs(0)
+    (band, *start), (_, *extent) = locate(job.grid, task.number)
+    at, size, whole, stages = Axes(*start), Axes(*extent), job.grid.whole, job.stages
+    state = State(task.scratch, job.pitch, size.images, size.channels, job.area, job.bits)
+    staged, copies = task.scratch + (STATE_WORDS + 1) * job.pitch, job.convert.differs(0)
     strides = choose(copies, job.staged, job.x)
 
-    for turn in loop(0, select(job.second_pass.differs(0), 2, 1)):
-        for number in loop(0, job.chunk_count):
+    # The shared states are (bands, words, images, channels).
+    word_bytes, words = 8 * whole.images * whole.groups, Axes(1, STATE_WORDS, *size[:2])
+    first = band * STATE_WORDS * word_bytes + 8 * (at.images * whole.groups + at.channels)
+    shared = task.weights + first, Axes(0, word_bytes, 8 * whole.groups, 8)
+    own = task.scratch, Axes(0, job.pitch, 8 * size.channels, 8)
+    with when(stages.exchange.differs(0)):
+        call_routine(stages.exchange, Copy(words, *shared, *own))
+
+    first, stop = (job.chunk_count * edge // whole.outputs for edge in (band, band + 1))
+    is_staged = Cell(constant(-1))
+    for turn in loop(0, 2):
+        sweep = select(turn.equals(0), stages.peaks, stages.sums)
+        for number in loop(first, select(sweep.differs(0), stop, first)):
             corner, cells = locate_axes(job.chunks, number)
             source = task.x + offset(at, job.x) + offset(corner, job.x)
-            with when(copies & (turn.equals(0) | (job.chunk_count > 1))):
-                shape = Axes(*size[:2], *cells[2:])
+            with when(copies & is_staged.value.differs(number)):
+                shape, is_staged.value = Axes(*size[:2], *cells[2:]), number
                 call_routine(job.convert, Copy(shape, source, job.x, staged, strides))
+            address, count = select(copies, staged, source), cells.rows * cells.columns
             chunk = Chunk(
-                select(copies, staged, source),
-                size.images,
-                strides.images,
-                size.channels,
-                strides.channels,
-                cells.rows * cells.columns,
-                strides.columns,
-                state,
-                job.state_bytes,
-                number.equals(0),
-                number.equals(job.chunk_count - 1),
-                job.chunks.whole.rows * job.chunks.whole.columns,
-                job.bits,
+                state, address, *strides[:2], count, strides.columns, number.equals(first)
             )
-            call_routine(select(turn.equals(0), job.first_pass, job.second_pass), chunk)
+            call_routine(sweep, chunk)
 
-    results, value = state + RESULT * job.state_bytes, job.result_size
-    packed, to = Axes(size.channels * value, value, 0, 0), task.out + offset(at, job.out)
-    call_routine(job.deliver, Copy(size, results, packed, to, job.out))
+    with when(stages.exchange.differs(0)):
+        call_routine(stages.exchange, Copy(words, *own, *shared))
+    with when(stages.conclude.differs(0) & band.equals(0)):
+        call_routine(stages.conclude, state)
+        results, value = _slot(state, STATE_WORDS, constant(0)), job.result_size
+        packed, to = Axes(size.channels * value, value, 0, 0), task.out + offset(at, job.out)
+        call_routine(job.deliver, Copy(size, results, packed, to, job.out))

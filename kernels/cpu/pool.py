@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from ..formats import stored_type
-from ..reductions import larger
-from ..trace import Cell, Value, constant, loop, select, when
+from ..reductions import fold_window
+from ..trace import Cell, Value, constant, select, when
 from . import target
 from .blocks import Grid, locate
 from .compiler import traced_routine
@@ -66,20 +66,12 @@ def fold(job: Any, form: str, averages: bool) -> None:
     """target = the fold of source[down, across], with the target's fastest axis in the lanes."""
     block, size = job.block, int(form[2:])
 
-    def chain(first: Value, taps: Any, read: Any) -> Value:
-        total = Cell(read(first))
-        for tap in loop(1, taps.count):
-            value = read(first + tap * taps.step)
-            total.value = (
-                total.value + value if averages else larger(total.value, value, form[1] == "i")
-            )
-        return total.value
-
     def window(first: Value, step: int, lanes: int, count: Value | None) -> Value:
-        def cell(address: Value) -> Value:
+        def read(row: Value, column: Value) -> Value:
+            address = first + column * job.across.step + row * job.down.step
             return _load_every(step, address, form, lanes, count)
 
-        result = Cell(chain(first, job.across, lambda top: chain(top, job.down, cell)))
+        result = Cell(fold_window(read, job.down.count, job.across.count, form, averages))
         if averages:
             with when(job.divisor > 1):
                 result.value /= job.divisor.cast("sitofp", stored_type(form))
