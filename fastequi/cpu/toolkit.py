@@ -224,6 +224,7 @@ class PlaneJobs:
             x.strides,
             0 if in_place else staging.copier(x.dtype, work),
             staged,
+            in_place and block.images * block.groups * cells * size <= L2_BYTES // 2,
             pitch,
             area or cells,
             reductions.step_bits(area or cells),

@@ -27,7 +27,7 @@ from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes, Copy, _vectors, offset
 from .launch import Task
-from .memory import _mask, load, store
+from .memory import _mask, load, prefetch, store
 from .pool import choose, fold_lanes, locate_axes
 from .records import call_routine, load_record
 
@@ -53,6 +53,7 @@ class Chunk(NamedTuple):
     cells: int
     cell_step: int
     is_first: int
+    ahead: int  # from each cell to one that the next task reads
 
 
 class Stages(NamedTuple):
@@ -71,6 +72,7 @@ class Planes(NamedTuple):
     x: Axes
     convert: int  # a copy into scratch; 0 if chunks are read where they lie
     staged: Axes
+    prefetches: int
     pitch: int
     area: int
     bits: int
@@ -121,6 +123,8 @@ class _Sweep(NamedTuple):
         rows = ((cell, planes) for cell in loop(0, chunk.cells))
         for cell, count in rows if self.across else _vectors(chunk.cells, lanes):
             values = load(address + cell * chunk.cell_step, stored_type(self.form), lanes, count)
+            if adds:  # which is busy, while the first pass waits for memory
+                prefetch(address + cell * chunk.cell_step + chunk.ahead)
             for total, term in zip(totals, terms(values), strict=False):
                 if count is not None and not self.across:
                     term = select(Value(_mask(count, lanes)), term, identity)
@@ -188,6 +192,8 @@ def reduce_planes(task: Any) -> None:
         call_routine(stages.exchange, Copy(words, *shared, *own))
 
     first, stop = (job.chunk_count * edge // whole.outputs for edge in (band, band + 1))
+    following = locate_axes(job.grid, task.number + 1)[0]
+    ahead = select(job.prefetches > 0, offset(following, job.x) - offset(at, job.x), 0)
     is_staged = Cell(constant(-1))
     for turn in loop(0, 2):
         sweep = select(turn.equals(0), stages.peaks, stages.sums)
@@ -198,9 +204,8 @@ def reduce_planes(task: Any) -> None:
                 shape, is_staged.value = Axes(*size[:2], *cells[2:]), number
                 call_routine(job.convert, Copy(shape, source, job.x, staged, strides))
             address, count = select(copies, staged, source), cells.rows * cells.columns
-            chunk = Chunk(
-                state, address, *strides[:2], count, strides.columns, number.equals(first)
-            )
+            steps = *strides[:2], count, strides.columns
+            chunk = Chunk(state, address, *steps, number.equals(first), ahead)
             call_routine(sweep, chunk)
 
     with when(stages.exchange.differs(0)):
