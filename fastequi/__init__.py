@@ -3,6 +3,7 @@
 from . import reference
 from .cuda import cuda_available
 from .equivariance.check import check_equivariance
+from .equivariance.local import locally_connected2d
 from .equivariance.pooling import (
     avg_pool2d,
     blur_pool2d,
@@ -30,6 +31,7 @@ __all__ = [
     "get_num_threads",
     "global_avg_pool2d",
     "global_max_pool2d",
+    "locally_connected2d",
     "max_pool2d",
     "polyphase_downsample2d",
     "polyphase_upsample2d",

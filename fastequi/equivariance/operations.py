@@ -13,15 +13,39 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import dtypes, geometry, threads
-from ..arrays import Origin, accept
-from ..cpu import toolkit
+from ..arrays import NUMPY, Array, Origin, accept, is_chunked
+from ..cpu import local, moving, planes, pooling
+from ..cpu.channelwise import Planner
+from ..cuda.work import named_gpu, on_host
+from ..dispatch import _travelled, execute
 from ..dtypes import FLOAT32, DType, Types
 from ..functional import CACHED_PLANS, _is_plain
-from ..options import Options, Pair
-from ..problem import Problem, Spec, check_allocation, check_out, describe, view, with_channels_last
+from ..kernels.cpu.copy import Axes
+from ..options import Options, Pair, parse_options
+from ..problem import (
+    Problem,
+    Spec,
+    View,
+    check_allocation,
+    check_out,
+    describe,
+    view,
+    with_channels_last,
+)
 from ..schedule import Schedule
 
-_NO_WEIGHTS = np.zeros(1)
+_NO_WEIGHTS = np.zeros(2, np.int64)  # or a shift of nothing
+_CPU_PLANNERS: dict[str, Planner] = {
+    "max": pooling.windows,
+    "average": pooling.windows,
+    "global max": planes.whole_planes,
+    "global average": planes.whole_planes,
+    "global rms": planes.whole_planes,
+    "translate": moving.translation,
+    "downsample": moving.sampling,
+    "upsample": moving.sampling,
+    "locally connected": local.locally_connected,
+}
 
 
 class Input(NamedTuple):
@@ -63,6 +87,29 @@ def with_result(problem: Problem, x: Input, shape: tuple[int, ...], dtype: DType
     return dataclasses.replace(problem, out=view(out, arranged), out_shape=shape)
 
 
+def whole_planes(x: Input, layout: Any, device: Any, name: str) -> Operation:
+    """A reduction of each plane to one value."""
+    options = parse_options(layout=layout, device=device)
+    if name == "global max":
+        problem = selecting(x, image_size(x, options), options)
+        dtype = ordered(problem.out.dtype)
+    else:
+        problem = averaging(x, image_size(x, options), options)
+        dtype = problem.out.dtype
+    if name == "global rms":
+        dtype = np.dtype(complex if dtype.kind == "c" else float)
+    shape = Axes(*problem.x.shape[:2], 1, 1)
+    strides = geometry.arrangement(4, "NCHW").contiguous_strides(shape, dtype.itemsize)
+    out, kept = View(shape, strides, dtype), shape[4 - len(x.spec.shape) : 2]
+    return Operation(name, dataclasses.replace(problem, out=out, out_shape=kept))
+
+
+def ordered(dtype: DType) -> DType:
+    if dtype.kind == "c":
+        raise TypeError(f"x has type {dtype}, whose values have no largest; pool abs(x) or x.real")
+    return dtype
+
+
 def lowest(dtype: DType) -> float:
     """The value that never wins a maximum."""
     if dtypes.kind(dtype) in "iu":
@@ -88,31 +135,45 @@ def with_exact_fill(options: Options, fill: Any, dtype: DType) -> Options:
 
 def apply(describer: Describer, x: Any, *arguments: Any, weights: Any = _NO_WEIGHTS) -> Any:
     """Run `describer(x, *arguments)` on the caller's array, and return the same kind."""
-    x, origin = accept("x", x)
+    origin = NUMPY
+    if type(x) is not np.ndarray:
+        if is_chunked(x):
+            from . import lazy
+
+            return lazy.apply(describer, x, arguments, weights)
+        x, origin = accept("x", x)
     return origin.wrap(run(plan(describer, x, origin, *arguments), x, origin, weights))
 
 
 def plan(describer: Describer, x: Any, origin: Origin, *arguments: Any) -> Schedule:
-    key = x.shape, x.dtype, x.strides, origin.channels_last, threads.count
-    for argument in arguments:
-        if (
-            type(argument) is tuple
-            and not _is_plain(argument)
-            and set(map(type, argument)) != {str}
-        ):
+    key = x.shape, x.dtype, x.strides, origin.channels_last, threads.count, origin.device
+    for given in arguments:
+        if type(given) is tuple and not _is_plain(given) and set(map(type, given)) != {str}:
             break
     else:
         try:
             return _cached_plan(describer, key, *arguments)
         except TypeError:
             pass  # a list among the arguments, or an error that is raised again below
-    return _dispatch(_describe(describer, key, *arguments), threads.count)
+    return _dispatch(_describe(describer, key, *arguments), *key[4:])
 
 
 def run(schedule: Schedule, x: Any, origin: Origin, weights: Any = _NO_WEIGHTS) -> Any:
     out = origin.empty(schedule.problem.out_shape, schedule.problem.out.dtype)
-    schedule.run(x, weights, out)
+    if origin.device is None and not schedule.on_gpu:
+        schedule.run(x, weights, out)
+    else:
+        execute(schedule, x, weights, out, origin)
     return out
+
+
+def placed(array: Array, origin: Origin) -> Any:
+    """A NumPy array as the caller's kind, on the caller's device."""
+    if origin.device is None:
+        return origin.wrap(array)
+    out = origin.empty(array.shape, array.dtype)
+    on_host(origin, lambda host: np.copyto(host, array), out)
+    return origin.wrap(out)
 
 
 def _describe(describer: Describer, key: Any, *arguments: Any) -> Operation:
@@ -121,13 +182,20 @@ def _describe(describer: Describer, key: Any, *arguments: Any) -> Operation:
 
 @lru_cache(CACHED_PLANS, typed=True)
 def _cached_plan(describer: Describer, key: Any, *arguments: Any) -> Schedule:
-    return _dispatch(_describe(describer, key, *arguments), key[4])
+    return _dispatch(_describe(describer, key, *arguments), *key[4:])
 
 
 @lru_cache(CACHED_PLANS)
-def _dispatch(operation: Operation, thread_count: int) -> Schedule:
+def _dispatch(operation: Operation, thread_count: int, home: int | None) -> Schedule:
+    """`home` is the GPU that holds x. "auto" stays there: no copy would be repaid."""
     name, problem = operation
-    if (problem.options.device or "").startswith("cuda"):
-        raise RuntimeError(f"device={problem.options.device!r}: this release has no GPU kernels")
-    check_allocation(problem.out_shape, problem.out.dtype)
-    return toolkit.PLANNERS[name](name, problem, thread_count)
+    gpu = named_gpu(problem.options.device, home)
+    if home is None:
+        check_allocation(problem.out_shape, problem.out.dtype)
+    if (gpu is None) != (home is None):
+        problem = _travelled(problem)
+    if gpu is None:
+        return _CPU_PLANNERS[name](name, problem, thread_count)
+    from ..cuda import toolkit
+
+    return toolkit.schedule(name, problem, gpu)

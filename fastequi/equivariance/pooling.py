@@ -1,18 +1,14 @@
 """Local, global and blur pooling."""
 
-import dataclasses
 import math
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from .. import dtypes, geometry
 from ..arrays import Array
 from ..functional import conv2d
-from ..kernels.cpu.copy import Axes
 from ..options import ModeLike, PaddingLike, Pair, PairLike, pair, parse_options
-from ..problem import Problem, View
 from . import operations
 from .operations import Input, Operation, apply
 
@@ -79,17 +75,11 @@ def _local(
     )
     if name == "average":
         return Operation(name, operations.averaging(x, window, options))
-    dtype = _ordered(x.spec.dtype)
+    dtype = operations.ordered(x.spec.dtype)
     options = operations.with_exact_fill(options, fill, dtype)
     if mode is None:
         options = options._replace(modes=("constant",) * 2, fill=operations.lowest(dtype))
     return Operation(name, operations.selecting(x, window, options))
-
-
-def _ordered(dtype: dtypes.DType) -> dtypes.DType:
-    if dtype.kind == "c":
-        raise TypeError(f"x has type {dtype}, whose values have no largest; pool abs(x) or x.real")
-    return dtype
 
 
 def global_avg_pool2d(x: Any, *, layout: str | None = None, device: str | None = None) -> Any:
@@ -97,31 +87,12 @@ def global_avg_pool2d(x: Any, *, layout: str | None = None, device: str | None =
 
     The sum does not depend on the order of the cells, so every circular shift gives the same bits.
     """
-    return apply(_global, x, layout, device, "global average")
+    return apply(operations.whole_planes, x, layout, device, "global average")
 
 
 def global_max_pool2d(x: Any, *, layout: str | None = None, device: str | None = None) -> Any:
     """The largest value over both spatial axes, which are dropped; NaN if there is one."""
-    return apply(_global, x, layout, device, "global max")
-
-
-def _global(x: Input, layout: Any, device: Any, name: str) -> Operation:
-    options = parse_options(layout=layout, device=device)
-    describe = operations.averaging
-    if name == "global max":
-        _ordered(x.spec.dtype)
-        describe = operations.selecting
-    problem = describe(x, operations.image_size(x, options), options)
-    problem = without_pixels(problem, problem.out.dtype)
-    rank = len(x.spec.shape)
-    return Operation(name, dataclasses.replace(problem, out_shape=problem.out_shape[4 - rank :]))
-
-
-def without_pixels(problem: Problem, dtype: dtypes.DType) -> Problem:
-    """`problem` with a contiguous result of shape (images, channels)."""
-    shape = Axes(*problem.x.shape[:2], 1, 1)
-    strides = geometry.arrangement(4, "NCHW").contiguous_strides(shape, dtype.itemsize)
-    return dataclasses.replace(problem, out=View(shape, strides, dtype), out_shape=shape[:2])
+    return apply(operations.whole_planes, x, layout, device, "global max")
 
 
 def blur_pool2d(

@@ -13,6 +13,7 @@ import numpy as np
 from .. import dtypes, geometry
 from ..arrays import Array, as_array, is_chunked, origin_of
 from ..options import Options, Pair
+from .operations import placed
 from .sampling import translate
 
 _KEPT_OUTPUTS = 8
@@ -92,7 +93,7 @@ class Probe:
         large = np.ascontiguousarray(large, dtypes.native(large.dtype))
         if is_chunked(self.x):
             return Probe(self.f, sys.modules["dask.array"].from_array(large), self.options)
-        return Probe(self.f, origin_of("x", self.x).wrap(large), self.options)
+        return Probe(self.f, placed(large, origin_of("x", self.x)), self.options)
 
 
 def default_rtol(x: dtypes.DType, y: dtypes.DType) -> float:

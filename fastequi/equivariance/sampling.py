@@ -1,16 +1,17 @@
 """Translation and polyphase sampling, which move values and change none."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from .. import dtypes, geometry
-from ..arrays import NUMPY, Array, accept, as_array
-from ..options import ModeLike, Pair, PairLike, pair, parse_options
+from ..arrays import NUMPY, Array, DeviceArray, Origin, accept, as_array, is_chunked, on_cpu
+from ..options import ModeLike, Options, Pair, PairLike, pair, parse_options
 from ..problem import Problem
 from . import operations, phases
 from .operations import Input, Operation, apply, plan, run
-from .pooling import without_pixels
 
 _FARTHEST = 2**40
 
@@ -29,7 +30,7 @@ def translate(
     `padding_mode` and `fill` say what lies beyond the edges, as in `conv2d`.
     """
     steps = np.array(parse_shift(shift), np.int64)
-    return apply(padded, x, 0, padding_mode, fill, layout, device, weights=steps)
+    return apply(_translation, x, padding_mode, fill, layout, device, weights=steps)
 
 
 def parse_shift(shift: Any) -> Pair:
@@ -40,9 +41,9 @@ def parse_shift(shift: Any) -> Pair:
     return pair("shift", shift, -_FARTHEST)
 
 
-def padded(x: Input, padding: Any, mode: Any, fill: Any, layout: Any, device: Any) -> Operation:
-    """Pad `x`, and move it by the shift that takes the place of weights."""
-    options = parse_options(1, padding, padding_mode=mode, fill=fill, layout=layout, device=device)
+def _translation(x: Input, mode: Any, fill: Any, layout: Any, device: Any) -> Operation:
+    """The shift is no part of the plan, and takes the place of weights."""
+    options = parse_options(1, 0, padding_mode=mode, fill=fill, layout=layout, device=device)
     options = operations.with_exact_fill(options, fill, x.spec.dtype)
     return Operation("translate", operations.selecting(x, (1, 1), options))
 
@@ -66,11 +67,19 @@ def polyphase_downsample2d(
     Returns:
         The samples, and their (N, 2) phases. An input with no batch axis has N = 1.
     """
+    if is_chunked(x):
+        from . import lazy
+
+        problem = lazy.described(_downsampling, x, stride, layout, device).problem
+        if phase is None:
+            phase = lazy.strongest(functools.partial(_strongest_in_block, problem), problem, x)
+        phase = _checked_lazily(phase, problem)
+        return lazy.resample(functools.partial(_block, _downsampling, problem), problem, x, phase)
     x, origin = accept("x", x)
     schedule = plan(_downsampling, x, origin, stride, layout, device)
     problem = schedule.problem
-    chosen = _strongest(x, problem) if phase is None else _checked(phase, problem)
-    return origin.wrap(run(schedule, x, origin, chosen)), origin.wrap(chosen)
+    chosen = _strongest(x, origin, problem.options) if phase is None else _checked(phase, problem)
+    return origin.wrap(run(schedule, x, origin, chosen)), operations.placed(chosen, origin)
 
 
 def _downsampling(x: Input, stride: Any, layout: Any, device: Any) -> Operation:
@@ -84,37 +93,59 @@ def _downsampling(x: Input, stride: Any, layout: Any, device: Any) -> Operation:
     return Operation("downsample", operations.selecting(x, (1, 1), options))
 
 
-def _strongest(x: Any, problem: Problem) -> Array:
-    options = problem.options
-    arranged, (rows, columns) = geometry.arrangement(len(x.shape), options.layout), options.stride
-    images, channels = problem.x.shape[:2]
-    rms = np.empty((images, rows * columns, channels), complex if x.dtype.kind == "c" else float)
-    for index, (row, column) in enumerate(np.ndindex(rows, columns)):
-        cells = slice(None), slice(None), slice(row, None, rows), slice(column, None, columns)
-        grid = x[arranged.pick(cells)]
-        schedule = plan(_energy, grid, NUMPY, options.layout or "NCHW", options.device)
-        rms[:, index] = run(schedule, grid, NUMPY)
-
-    def image(n: int) -> Array:
-        cells = x[n] if len(x.shape) == 4 else x
-        return (
-            np.moveaxis(np.atleast_3d(cells), -1, 0)
-            if _channels_last(cells, options.layout)
-            else cells
+def _strongest(x: Any, origin: Origin, options: Options) -> Array:
+    arranged, stride = geometry.arrangement(len(x.shape), options.layout), options.stride
+    images, channels, rows, columns = arranged.spread(x.shape, 1)
+    rms = np.empty((images, math.prod(stride), channels), complex if x.dtype.kind == "c" else float)
+    for index, (row, column) in enumerate(np.ndindex(stride)):
+        cells = (
+            slice(None),
+            slice(None),
+            slice(row, None, stride[0]),
+            slice(column, None, stride[1]),
+        )
+        grid = _sliced(x, arranged.pick(cells))
+        arguments = options.layout or "NCHW", options.device, "global rms"
+        rms[:, index] = on_cpu(
+            run(plan(operations.whole_planes, grid, origin, *arguments), grid, origin)
         )
 
-    return phases.choose(rms, options.stride, image)
+    def image(n: int) -> Array:
+        sample = on_cpu(_sliced(x, arranged.pick((slice(n, n + 1), *[slice(None)] * 3))))
+        return sample.transpose(np.argsort(arranged.order)).reshape(channels, rows, columns)
+
+    return phases.choose(rms, stride, image)
 
 
-def _channels_last(image: Array, layout: str | None) -> bool:
-    return image.ndim == 2 or layout == "NHWC"
+def _sliced(x: Any, slices: Any) -> Any:
+    """A view, on either device."""
+    if type(x) is not DeviceArray:
+        return x[slices]
+    cells = [range(size)[chosen] for size, chosen in zip(x.shape, slices, strict=True)]
+    address = x.address + sum(c.start * step for c, step in zip(cells, x.strides, strict=True))
+    strides = tuple(c.step * step for c, step in zip(cells, x.strides, strict=True))
+    return DeviceArray(
+        address, tuple(map(len, cells)), x.dtype, strides, x.device, x.stream, x.owner
+    )
 
 
-def _energy(x: Input, layout: Any, device: Any) -> Operation:
-    options = parse_options(layout=layout, device=device)
-    problem = operations.averaging(x, operations.image_size(x, options), options)
-    wide = np.result_type(problem.types.rounded if problem.types.is_complex else float, float)
-    return Operation("global rms", without_pixels(problem, wide))
+def _strongest_in_block(problem: Problem, x: Any) -> Array:
+    return _strongest(np.asarray(x), NUMPY, problem.options._replace(layout="NCHW"))[:, None, None]
+
+
+def _block(describer: Any, problem: Problem, x: Any, phase: Array) -> Any:
+    """A polyphase step on whole samples of a Dask array."""
+    x, options = np.asarray(x), problem.options
+    schedule = plan(describer, x, NUMPY, options.stride, "NCHW", options.device)
+    return run(schedule, x, NUMPY, _checked(phase[:, 0, 0], schedule.problem))
+
+
+def _checked_lazily(phase: Any, problem: Problem) -> Any:
+    """The values of a Dask array are checked when they are made."""
+    if not is_chunked(phase):
+        return _checked(phase, problem)
+    _checked(np.zeros(phase.shape, phase.dtype), problem)
+    return phase
 
 
 def _checked(phase: Any, problem: Problem) -> Array:
@@ -143,6 +174,12 @@ def polyphase_upsample2d(
     device: str | None = None,
 ) -> Any:
     """Put `y` back on the grid that `polyphase_downsample2d` took it from, with zeros between."""
+    if is_chunked(y):
+        from . import lazy
+
+        problem = lazy.described(_upsampling, y, stride, layout, device).problem
+        step = functools.partial(_block, _upsampling, problem)
+        return lazy.resample(step, problem, y, _checked_lazily(phase, problem))[0]
     y, origin = accept("y", y)
     schedule = plan(_upsampling, y, origin, stride, layout, device)
     return origin.wrap(run(schedule, y, origin, _checked(phase, schedule.problem)))

@@ -137,8 +137,8 @@ def jitted(function: Callable[..., int], *arguments: Operand) -> Value:
 
 
 def from_bits(word: Value, element: ir.Type) -> Value:
-    """The float whose bits an argument holds."""
-    return resized(word, ir.IntType(8 * element_size(element))).as_float()
+    """The number whose bits an argument holds."""
+    return resized(word, ir.IntType(8 * element_size(element))).cast("bitcast", element)
 
 
 def _load(pointer: ir.Value, element: ir.Type, lanes: int) -> Value:

@@ -1,0 +1,94 @@
+"""What the plans of the toolkit's operations share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import threads
+from ..dtypes import DType, format_of
+from ..geometry import Slide
+from ..kernels.cpu import launch, target
+from ..kernels.cpu.blocks import Extent
+from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.records import Tables
+from ..problem import Problem
+from ..schedule import Schedule
+from .blocking import Blocking
+
+Planner = Callable[[str, Problem, int], Schedule]
+
+
+def whole_of(shape: Axes) -> Extent:
+    return Extent(1, *shape)
+
+
+def schedule_of(
+    operation: str,
+    problem: Problem,
+    task: int,
+    details: Any,
+    tables: Tables,
+    blocking: Blocking,
+    scratch_bytes: int = 0,
+) -> Schedule:
+    job = launch.make_job(task, tables.add(details), blocking.tasks, scratch_bytes)
+    address = tables.add(job)
+    return Schedule(
+        problem,
+        f"cpu ({target.NAME})",
+        operation,
+        blocking.threads,
+        blocking.tasks,
+        blocking.threads * job.pitch,
+        None,
+        lambda *_: None,
+        threads.launcher(job, address, blocking.threads),
+        address,
+        tables,
+    )
+
+
+def repeated(one: Blocking, times: int, available: int) -> Blocking:
+    """The blocking of a job that is `times` jobs like `one`."""
+    tasks = one.tasks * times
+    workers = threads.worthwhile(one.cycles * one.threads * times, min(available, tasks))
+    return one._replace(tasks=tasks, threads=workers)
+
+
+def by_parts(planner: Planner) -> Planner:
+    """Extend a planner to complex arrays, whose real and imaginary parts it treats apart."""
+
+    def plan(operation: str, problem: Problem, available: int) -> Schedule:
+        if problem.x.dtype.kind != "c":
+            return planner(operation, problem, available)
+        real, imaginary = (
+            planner(operation, part_of(problem, part), available) for part in ("real", "imag")
+        )
+
+        def run(x: Any, weights: Any, out: Any) -> None:
+            real.run(x.real, weights, out.real)
+            imaginary.run(x.imag, weights, out.imag)
+
+        return dataclasses.replace(real, problem=problem, run=run, job=0)
+
+    return plan
+
+
+def part_of(problem: Problem, part: str) -> Problem:
+    def halved(dtype: DType) -> DType:
+        return np.dtype(format_of(dtype))
+
+    def filled(slide: Slide) -> Slide:
+        return slide._replace(fill=getattr(slide.fill, part))
+
+    result = halved(problem.out.dtype)
+    return dataclasses.replace(
+        problem,
+        x=problem.x._replace(dtype=halved(problem.x.dtype)),
+        out=problem.out._replace(dtype=result),
+        rows=filled(problem.rows),
+        columns=filled(problem.columns),
+        types=problem.types._replace(reads_complex=False, rounded=result, result=result),
+    )

@@ -1,0 +1,88 @@
+"""Plan the local pools."""
+
+import math
+from typing import Any
+
+from ..dtypes import format_of
+from ..kernels.cpu import pool
+from ..kernels.cpu.blocks import Extent, Grid
+from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.finish import finish
+from ..kernels.cpu.records import Tables
+from ..kernels.cpu.stage import stage
+from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
+from ..problem import Problem, View
+from ..schedule import Schedule
+from . import staging
+from .blocking import Cost, choose_blocks, round_up
+from .channelwise import schedule_of, whole_of
+
+
+def _strides(shape: Axes, size: int, interleaved: bool) -> Axes:
+    if interleaved:
+        return staging.interleaved_strides(shape, size, tight=True)
+    return staging.planar_strides(shape, size)
+
+
+def windows(operation: str, problem: Problem, available: int) -> Schedule:
+    """The "max" or "average" of each window."""
+    x, out, types, slides = problem.x, problem.out, problem.types, (problem.rows, problem.columns)
+    rows, columns = slides
+    work, parts = types.precision, 1 + types.is_complex
+    size, lanes = work.itemsize, pool.fold_lanes(work.itemsize)
+    few_channels = x.shape.channels * parts * 2 <= lanes and columns.stride > 1
+    interleaved = x.is_interleaved and not few_channels
+
+    def is_ready(array: View) -> bool:
+        fastest = array.strides.channels if interleaved else array.strides.columns
+        return array.dtype == work and fastest == size
+
+    reads_x, writes_out = is_ready(x) and parts == 1, is_ready(out)
+    is_padded = any(slide.before + slide.after for slide in slides)
+    # A tap costs a load for each cell that it steps over, unless channels fill the lanes.
+    gather = 1 if interleaved else columns.stride if columns.stride <= 3 else lanes
+    one_pass, two_passes = problem.area * gather, (rows.taps + 3) * columns.stride
+    two_passes += columns.taps * gather
+    by_column = two_passes < one_pass
+
+    def layout(block: Extent) -> tuple[Any, list[Axes], list[Axes], list[int]]:
+        """The lines, and the shape, strides and end of the input, columns and results."""
+        lines = staging.dense_line(rows, block.rows), staging.dense_line(columns, block.columns)
+        result = Axes(*block[1:])
+        wide = result._replace(columns=lines[1].cells)
+        shapes = [wide._replace(rows=lines[0].cells), wide, result]
+        strides = [_strides(shape, size, interleaved) for shape in shapes]
+        ends = [LINE_BYTES]
+        for used, step in zip(uses, strides, strict=True):
+            ends.append(ends[-1] + used * round_up(block.images * step.images, LINE_BYTES))
+        return lines, shapes, strides, ends[1:]
+
+    def cost(block: Extent) -> Cost:
+        _, shapes, _, ends = layout(block)
+        passes = [staging.copy_cycles(shape, size, interleaved, False) for shape in shapes]
+        cycles = passes[0] * (1 + uses[0]) + passes[2] * (min(one_pass, two_passes) / 3 + uses[2])
+        spill = math.log(max(1, ends[-1] / L1_BYTES), L2_BYTES / L1_BYTES)
+        return Cost(cycles * (1 + min(spill, 1) / 2), ends[-1])
+
+    uses = is_padded or not reads_x, by_column, not writes_out
+    whole = whole_of(out.shape)._replace(groups=out.shape.channels * parts)
+    grain = Extent(1, 1, 4 * lanes, 1, 1) if interleaved else Extent(1, 1, parts, 1, 4 * lanes)
+    blocking, tables = choose_blocks(whole, grain, cost, available), Tables()
+    lines, _, (staged, by_columns, results), ends = layout(blocking.block)
+    details = pool.Pooling(
+        Grid(whole, blocking.block),
+        *(pool.Motion(slide.size, slide.taps, slide.stride, slide.before) for slide in slides),
+        x.strides,
+        reads_x,
+        stage(),
+        staging.staging(tables, x, slides, lines, staged, types, work),
+        staged,
+        pool.fold(format_of(work), operation == "average"),
+        ends[0] * by_column,
+        by_columns,
+        0 if writes_out else ends[1],
+        out.strides if writes_out else results,
+        finish(),
+        staging.finishing(tables, out, results, types, problem.options, work),
+    )
+    return schedule_of(operation, problem, pool.pool(), details, tables, blocking, ends[-1])

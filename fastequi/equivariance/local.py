@@ -1,0 +1,90 @@
+"""A layer with a convolution's windows and none of its weight sharing."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..arrays import Array, accept, as_array, is_chunked
+from ..options import ModeLike, PaddingLike, PairLike, parse_options
+from ..problem import Problem, Spec, describe
+from ..weights import real_weights
+from .operations import Input, Operation, plan, run
+
+
+def locally_connected2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PairLike = 1,
+    padding: PaddingLike = None,
+    *,
+    padding_mode: ModeLike = "zeros",
+    fill: complex = 0,
+    layout: str | None = None,
+    device: str | None = None,
+) -> Any:
+    """`conv2d` with its own weights at each output pixel. With tied weights it gives the same bits.
+
+    Args:
+        weight: (H', W', O, C, kH, kW), where H' x W' is the size of the result.
+        bias: a scalar, (O,) or (H', W', O).
+
+    The other arguments are `conv2d`'s.
+    """
+    weight, bias = as_array("weight", weight), None if bias is None else as_array("bias", bias)
+    specs = Spec(weight.shape, weight.dtype), None if bias is None else Spec(bias.shape, bias.dtype)
+    arguments = *specs, stride, padding, padding_mode, fill, layout, device
+    if is_chunked(x):
+        from . import lazy
+
+        return lazy.locally_connected(_described, x, arguments, _real_arrays, weight, bias)
+    x, origin = accept("x", x)
+    schedule = plan(_described, x, origin, *arguments)
+    return origin.wrap(run(schedule, x, origin, _real_arrays(schedule.problem, weight, bias)))
+
+
+def _described(
+    x: Input,
+    weight: Spec,
+    bias: Spec | None,
+    stride: Any,
+    padding: Any,
+    mode: Any,
+    fill: Any,
+    layout: Any,
+    device: Any,
+) -> Operation:
+    options = parse_options(
+        stride, padding, padding_mode=mode, fill=fill, layout=layout, device=device
+    )
+    dtypes.check("weight", weight.dtype)
+    if len(weight.shape) != 6 or 0 in weight.shape:
+        raise ValueError(
+            f"weight must have shape (H', W', O, C, kH, kW), with no empty axis, got {weight.shape}"
+        )
+    if bias is not None and bias.shape not in ((), weight.shape[2:3], weight.shape[:3]):
+        raise ValueError(
+            f"bias must be a scalar or have shape {weight.shape[2:3]} or {weight.shape[:3]}, "
+            f"got shape {bias.shape}"
+        )
+    one_pixel = weight._replace(shape=weight.shape[2:]), bias and bias._replace(shape=())
+    problem = describe(x.spec, *one_pixel, options, None, x.channels_last)
+    if problem.out.shape[2:] != weight.shape[:2]:
+        raise ValueError(
+            f"weight must have shape {problem.out.shape[2:] + weight.shape[2:]}, a filter for each "
+            f"output pixel at this stride and padding, got {weight.shape}"
+        )
+    return Operation("locally connected", problem)
+
+
+def _real_arrays(problem: Problem, weight: Array, bias: Array | None) -> tuple[Array, Array]:
+    """`real_weights`, with each pixel's outputs counted as channels of their own."""
+    outputs, out = math.prod(weight.shape[:3]), problem.out
+    flat = dataclasses.replace(
+        problem, out=out._replace(shape=out.shape._replace(channels=outputs))
+    )
+    biases = np.broadcast_to(0 if bias is None else bias, weight.shape[:3]).ravel()
+    return real_weights(flat, weight.reshape(outputs, *weight.shape[3:]), biases)

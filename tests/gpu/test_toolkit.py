@@ -1,0 +1,69 @@
+"""The toolkit's GPU kernels give the CPU's bits."""
+
+import numpy as np
+import pytest
+from support import assert_same, in_layout, noise
+from toolkit_calls import CALLS
+
+import fastequi as fe
+
+X = noise(np.random.default_rng(1), (3, 3, 12, 18))
+each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+@each_call
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_device_arrays(call, layout, to_device, to_host):
+    x = in_layout(X, layout)
+    expected = call(x, layout=layout)
+    for device in (None, "cpu"):
+        y = call(to_device(x), layout=layout, device=device)
+        assert hasattr(y, "__cuda_array_interface__")
+        assert_same(to_host(y), expected)
+
+
+@each_call
+def test_host_arrays_travel(call, fake):
+    for x in (X[0, :, ::-1].transpose(0, 2, 1).copy().transpose(0, 2, 1), X[:, ::-1], X[:0]):
+        assert_same(call(x, device="cuda"), call(x))
+    assert fake.kernels
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, ">u8") for name in ("max", "global max", "translate and fill")),
+        *((name, "f2") for name in ("max", "global average", "down and up")),
+        *(
+            (name, "c8")
+            for name in ("average", "global average", "down and up", "locally connected")
+        ),
+    ],
+)
+def test_types(name, dtype, rng):
+    x = (
+        rng.integers(0, 2**64, X.shape, "u8").astype(dtype)
+        if "u" in dtype
+        else noise(rng, X.shape, dtype)
+    )
+    assert_same(CALLS[name](x, device="cuda"), CALLS[name](x))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 300, 250), (2, 70, 3, 3), (1, 40, 30, 20), (5, 2, 1, 1)])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_global_pools_over_every_arrangement_of_threads(shape, layout, rng):
+    x = noise(rng, shape) * np.exp(3 * noise(rng, shape))
+    x[0, 1:3, 0, 0] = [np.nan, -np.inf][: shape[1] - 1]
+    x = in_layout(x, layout)
+    for pool in (fe.global_avg_pool2d, fe.global_max_pool2d):
+        assert pool(x, layout=layout, device="cuda").tobytes() == pool(x, layout=layout).tobytes()
+
+
+def test_ties_are_settled_as_on_the_cpu(to_device, to_host, rng):
+    x = np.float32(rng.choice([-1, 1], X.shape))
+    assert_same(to_host(CALLS["phase"](to_device(x))), CALLS["phase"](x))
+
+
+def test_the_checker_takes_device_arrays(to_device):
+    report = fe.check_equivariance(CALLS["circular max"], to_device(X[:1]), [(1, 2)])
+    assert (report.verdict, report.bitwise) == ("equivariant", True)
