@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import threads
 from ..dtypes import DType, format_of
 from ..geometry import Slide
-from ..kernels.cpu import launch, target
 from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.copy import Axes
-from ..kernels.cpu.records import Tables
 from ..problem import Problem
 from ..schedule import Schedule
+from . import jobs
 from .blocking import Blocking
 
 Planner = Callable[[str, Problem, int], Schedule]
@@ -24,37 +22,10 @@ def whole_of(shape: Axes) -> Extent:
     return Extent(1, *shape)
 
 
-def schedule_of(
-    operation: str,
-    problem: Problem,
-    task: int,
-    details: Any,
-    tables: Tables,
-    blocking: Blocking,
-    scratch_bytes: int = 0,
-) -> Schedule:
-    job = launch.make_job(task, tables.add(details), blocking.tasks, scratch_bytes)
-    address = tables.add(job)
-    return Schedule(
-        problem,
-        f"cpu ({target.NAME})",
-        operation,
-        blocking.threads,
-        blocking.tasks,
-        blocking.threads * job.pitch,
-        None,
-        lambda *_: None,
-        threads.launcher(job, address, blocking.threads),
-        address,
-        tables,
-    )
-
-
 def repeated(one: Blocking, times: int, available: int) -> Blocking:
     """The blocking of a job that is `times` jobs like `one`."""
-    tasks = one.tasks * times
-    workers = threads.worthwhile(one.cycles * one.threads * times, min(available, tasks))
-    return one._replace(tasks=tasks, threads=workers)
+    cycles = one.cycles * one.threads * times
+    return jobs.spread(one.tasks * times, cycles, available)._replace(block=one.block)
 
 
 def by_parts(planner: Planner) -> Planner:

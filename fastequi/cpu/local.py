@@ -16,9 +16,9 @@ from ..kernels.cpu.stage import stage
 from ..kernels.local import Filter
 from ..problem import Problem
 from ..schedule import Schedule
-from . import staging
+from . import jobs, staging
 from .blocking import Cost, ceil_div, choose_blocks
-from .channelwise import repeated, schedule_of
+from .channelwise import repeated
 
 
 def filter_of(problem: Problem) -> Filter:
@@ -69,9 +69,8 @@ def locally_connected(operation: str, problem: Problem, available: int) -> Sched
     )
     task = local.locally_connected(types.precision.itemsize, size)
     blocking = repeated(one, vectors, available)
-    job = schedule_of(
-        operation, problem, task, details, tables, blocking, staged_bytes + sums_bytes
-    )
+    work = jobs.Work(task, details, tables, blocking, staged_bytes + sums_bytes)
+    job = jobs.schedule(problem, operation, work)
 
     def run(x: Any, arrays: Any, out: Any) -> None:
         job.run(x, np.array([array.ctypes.data for array in arrays], np.int64), out)

@@ -10,9 +10,9 @@ from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
 from ..problem import Problem, View
 from ..schedule import Schedule
-from . import staging
+from . import jobs, staging
 from .blocking import Blocking, Cost, ceil_div, choose_blocks
-from .channelwise import by_parts, part_of, repeated, schedule_of, whole_of
+from .channelwise import by_parts, part_of, repeated, whole_of
 
 
 def _moving_blocks(array: View, whole: Extent, available: int, weight: int = 1) -> Blocking:
@@ -77,7 +77,8 @@ def _translation(operation: str, problem: Problem, available: int, cells: int = 
         out.strides,
         cells,
     )
-    return schedule_of(operation, problem, move.shift(), details, tables, blocking)
+    work = jobs.Work(move.shift(), details, tables, blocking)
+    return jobs.schedule(problem, operation, work)
 
 
 @by_parts
@@ -99,4 +100,5 @@ def sampling(operation: str, problem: Problem, available: int) -> Schedule:
         tables.add([0]),
     )
     blocking = repeated(one, whole.images, available)
-    return schedule_of(operation, problem, move.sample(), details, tables, blocking)
+    work = jobs.Work(move.sample(), details, tables, blocking)
+    return jobs.schedule(problem, operation, work)

@@ -15,9 +15,9 @@ from ..kernels.cpu.records import Tables
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
 from ..problem import Problem
 from ..schedule import Schedule
-from . import staging
+from . import jobs, staging
 from .blocking import Cost, ceil_div, choose_blocks, round_up
-from .channelwise import by_parts, schedule_of, whole_of
+from .channelwise import by_parts, whole_of
 
 _RUN_BYTES = 2048
 _BANDED_CYCLES = 100_000  # the least work on a plane that repays merging its bands
@@ -46,7 +46,9 @@ class PlaneJobs:
             count = block.images * block.groups
             cycles = count * (cells * (effort + 3 * (not in_place)) / lanes + 3 * effort)
             # Planes that fit in the cache are read from it the second time.
-            return Cost(cycles, count * max(64, min(cells * size, L2_BYTES // 4 // grain.groups)))
+            return Cost(
+                cycles, count * max(128, min(2 * cells * size, L2_BYTES // 2 // grain.groups))
+            )
 
         # A pixel's channels stay together, since only long runs are prefetched well.
         grain = Extent(1, 1, min(channels, _RUN_BYTES // size) if x.is_interleaved else 1, 1, 1)
@@ -54,7 +56,7 @@ class PlaneJobs:
         chunk = Extent(1, 1, 1, min(height, max(1, most // width)), min(width, most))
         chunks = ceil_div(height, chunk.rows) * ceil_div(width, chunk.columns)
         whole = whole_of(out.shape)
-        blocking = choose_blocks(whole, grain, cost, available, L2_BYTES // 2)
+        blocking = choose_blocks(whole, grain, cost, available)
         self.bands = 1
         if blocking.cycles > _BANDED_CYCLES and 0 < blocking.tasks < 2 * available and not area:
             self.bands = min(chunks, available // math.gcd(blocking.tasks, available))
@@ -101,18 +103,17 @@ class PlaneJobs:
         stages = self._details.stages._asdict()
         chosen = planes.Stages(**{name: stages[name] * (name in names) for name in stages})
         details, task = self._details._replace(stages=chosen), planes.reduce_planes()
-        return schedule_of(
-            self._operation, self._problem, task, details, Tables(), self._blocking, self._scratch
-        )
+        work = jobs.Work(task, details, Tables(), self._blocking, self._scratch)
+        return jobs.schedule(self._problem, self._operation, work)
 
 
 @by_parts
 def whole_planes(operation: str, problem: Problem, available: int) -> Schedule:
-    jobs = PlaneJobs(operation, problem, available)
-    if jobs.bands == 1:
-        return jobs.job("peaks", "sums", "conclude")
-    peaks, sums, conclude = (jobs.job(name, "exchange") for name in ("peaks", "sums", "conclude"))
-    shape = jobs.bands, reductions.STATE_WORDS, *problem.out.shape[:2]
+    stages = PlaneJobs(operation, problem, available)
+    if stages.bands == 1:
+        return stages.job("peaks", "sums", "conclude")
+    peaks, sums, conclude = (stages.job(name, "exchange") for name in ("peaks", "sums", "conclude"))
+    shape = stages.bands, reductions.STATE_WORDS, *problem.out.shape[:2]
 
     def run(x: Any, _: Any, out: Any) -> None:
         states = np.zeros(shape, np.int64)

@@ -13,9 +13,9 @@ from ..kernels.cpu.stage import stage
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
 from ..problem import Problem, View
 from ..schedule import Schedule
-from . import staging
+from . import jobs, staging
 from .blocking import Cost, choose_blocks, round_up
-from .channelwise import schedule_of, whole_of
+from .channelwise import whole_of
 
 
 def _strides(shape: Axes, size: int, interleaved: bool) -> Axes:
@@ -71,7 +71,8 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
     lines, _, (staged, by_columns, results), ends = layout(blocking.block)
     details = pool.Pooling(
         Grid(whole, blocking.block),
-        *(pool.Motion(slide.size, slide.taps, slide.stride, slide.before) for slide in slides),
+        pool.Motion(rows.size, rows.taps, rows.stride, rows.before),
+        pool.Motion(columns.size, columns.taps, columns.stride, columns.before),
         x.strides,
         reads_x,
         stage(),
@@ -85,4 +86,5 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
         finish(),
         staging.finishing(tables, out, results, types, problem.options, work),
     )
-    return schedule_of(operation, problem, pool.pool(), details, tables, blocking, ends[-1])
+    job = jobs.Work(pool.pool(), details, tables, blocking, ends[-1])
+    return jobs.schedule(problem, operation, job)

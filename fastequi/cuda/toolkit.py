@@ -89,7 +89,9 @@ def _windows(operation: str, problem: Problem, gpu: Gpu) -> Launcher:
             kernel = windows.move(style, operation, threads=threads)
             tables[0] = work.read(weights).address
         work.launch(
-            kernel, blocks, windows.Windows(x.address, out.address, *tables, moved, *details)
+            kernel,
+            blocks,
+            windows.Windows(x.address, out.address, tables[0], tables[1], moved, *details),
         )
 
     return launch

@@ -72,7 +72,7 @@ class Meter:
 
     def change(self, shift: Pair) -> Array:
         """The map of errors for an output that should not move."""
-        return self.errors(self.probe.output(shift), self.probe.base).max((0, 1))  # type: ignore[no-any-return]
+        return self.errors(self.probe.output(shift), self.probe.base).max((0, 1))
 
     def error_map(self, shift: Pair, motions: tuple[Motion, Motion]) -> Array:
         """The errors at each output pixel. Between multiples of the stride, each sample is
@@ -88,7 +88,7 @@ class Meter:
             maps.append(self.errors(y, moved).max(1))
         errors = np.stack(maps)
         best = np.minimum(errors, 1).sum((2, 3)).argmin(0)
-        return errors[best, np.arange(len(y))].max(0)  # type: ignore[no-any-return]
+        return errors[best, np.arange(len(y))].max(0)
 
     def still(self, axis: int) -> Motion:
         return Motion(1, 0, self.probe.size[axis], self.probe.base.shape[2 + axis])

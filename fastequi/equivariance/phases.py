@@ -40,7 +40,7 @@ def _fingerprints(image: Array) -> Array:
     Shifting the image shifts the fingerprints. Two are equal only if the shift between them leaves
     the image as it is, and then either grid gives the same result.
     """
-    hashes = np.zeros(image.shape[1:], np.uint64)
+    hashes: Array = np.zeros(image.shape[1:], np.uint64)
     for plane in image:
         for part in (plane.real, plane.imag) if plane.dtype.kind == "c" else (plane,):
             hashes = _mixed(hashes, _words(part))

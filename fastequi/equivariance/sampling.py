@@ -98,7 +98,7 @@ def _strongest(x: Any, origin: Origin, options: Options) -> Array:
     images, channels, rows, columns = arranged.spread(x.shape, 1)
     rms = np.empty((images, math.prod(stride), channels), complex if x.dtype.kind == "c" else float)
     for index, (row, column) in enumerate(np.ndindex(stride)):
-        cells = (
+        cells: Any = (
             slice(None),
             slice(None),
             slice(row, None, stride[0]),
@@ -111,7 +111,8 @@ def _strongest(x: Any, origin: Origin, options: Options) -> Array:
         )
 
     def image(n: int) -> Array:
-        sample = on_cpu(_sliced(x, arranged.pick((slice(n, n + 1), *[slice(None)] * 3))))
+        cells: Any = [slice(n, n + 1)] + [slice(None)] * 3
+        sample = on_cpu(_sliced(x, arranged.pick(cells)))
         return sample.transpose(np.argsort(arranged.order)).reshape(channels, rows, columns)
 
     return phases.choose(rms, stride, image)

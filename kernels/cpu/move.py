@@ -53,7 +53,7 @@ def sample(task: Any) -> None:
     row, column = (load_record(task.weights, int, 2 * at.images + axis) for axis in (0, 1))
 
     def stretched(axes: Any) -> Axes:
-        return Axes(*axes[:2], axes.rows * job.row_stride, axes.columns * job.column_stride)
+        return Axes(axes[0], axes[1], axes.rows * job.row_stride, axes.columns * job.column_stride)
 
     grid, phase = stretched(job.fine), row * job.fine.rows + column * job.fine.columns
     fine, coarse = offset(at, grid), offset(at, job.coarse)

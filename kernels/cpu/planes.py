@@ -141,7 +141,7 @@ class _Sweep(NamedTuple):
 
 
 def _slot(state: Any, word: int, plane: Value, size: int = 8) -> Value:
-    return state.address + word * state.pitch + plane * size  # type: ignore[no-any-return]
+    return state.address + word * state.pitch + plane * size
 
 
 @traced_routine(Chunk)
@@ -204,8 +204,16 @@ def reduce_planes(task: Any) -> None:
                 shape, is_staged.value = Axes(*size[:2], *cells[2:]), number
                 call_routine(job.convert, Copy(shape, source, job.x, staged, strides))
             address, count = select(copies, staged, source), cells.rows * cells.columns
-            steps = *strides[:2], count, strides.columns
-            chunk = Chunk(state, address, *steps, number.equals(first), ahead)
+            chunk = Chunk(
+                state,
+                address,
+                strides.images,
+                strides.channels,
+                count,
+                strides.columns,
+                number.equals(first),
+                ahead,
+            )
             call_routine(sweep, chunk)
 
     with when(stages.exchange.differs(0)):

@@ -19,7 +19,7 @@ _VECTOR_STEPS = (1, 2, 3)
 
 
 class Taps(NamedTuple):
-    count: int
+    cells: int
     step: int  # in bytes
 
 
@@ -71,7 +71,7 @@ def fold(job: Any, form: str, averages: bool) -> None:
             address = first + column * job.across.step + row * job.down.step
             return _load_every(step, address, form, lanes, count)
 
-        result = Cell(fold_window(read, job.down.count, job.across.count, form, averages))
+        result = Cell(fold_window(read, job.down.cells, job.across.cells, form, averages))
         if averages:
             with when(job.divisor > 1):
                 result.value /= job.divisor.cast("sitofp", stored_type(form))
@@ -133,7 +133,7 @@ def pool(task: Any) -> None:
         call_routine(job.fold, Fold(block, down, Taps(1, 0), 1))
     source = select(by_column, column_results, source)
     steps = choose(by_column, job.column_strides, steps)
-    down = down._replace(count=select(by_column, 1, down.count))
+    down = down._replace(cells=select(by_column, 1, down.cells))
 
     waits, in_out = job.result_offset > 0, task.out + offset(at, job.result_strides)
     result = select(waits, task.scratch + job.result_offset, in_out)

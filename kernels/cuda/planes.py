@@ -35,7 +35,7 @@ def _rule(word: int) -> tuple[Callable[[Value, Value], Value], Value]:
 
 
 def _slot(job: Any, word: int, band: Value, plane: Value) -> Value:
-    return job.states + 8 * ((word * job.bands + band) * job.planes + plane)  # type: ignore[no-any-return]
+    return job.states + 8 * ((word * job.bands + band) * job.planes + plane)
 
 
 def _merged(job: Any, word: int, plane: Value) -> Value:
