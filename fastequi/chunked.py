@@ -7,6 +7,7 @@ import bisect
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,10 @@ from .kernels import padding
 from .layer import Conv2d
 from .options import Layout
 from .problem import Spec, describe
+
+# Pieces smaller than this share of their chunk are cut where the chunk lives, all in one task, so
+# that its neighbours neither fetch it whole nor keep it in memory.
+_EDGE_SHARE = 1 / 8
 
 
 class Block(NamedTuple):
@@ -112,21 +117,21 @@ def map_windows(
     token = tokenize(function, x, slides, layout, dtype, group_inputs, group_outputs)
     name, halo, shared = f"{name}-{token}", f"halo-{token}", f"function-{token}"
     graph: dict[Any, Any] = {shared: DataNode(shared, function)}  # weights travel once a worker
+    edges: dict[tuple[int, ...], list[Any]] = defaultdict(list)  # what to cut from each chunk
 
     for numbered in itertools.product(*map(enumerate, parts)):
         index, (_, groups, rows, columns) = zip(*numbered, strict=True)
         chosen = [numbered[axis][1] for axis in arranged.order]
-        home = tuple(max(part.runs, key=lambda run: run.cells).chunk for part in chosen)
-        pieces, sources = [], []
+        inputs, sources = [], []
+        source: Any
         for runs in itertools.product(*(part.runs for part in chosen)):
-            chunk, source = tuple(run.chunk for run in runs), tuple(run.source for run in runs)
-            key: Any = (x.name, *chunk)
-            if chunk != home:
-                # Cut where the neighbour lives, so that only its edge is sent and kept.
-                edge = (halo, *itertools.chain(*runs))
-                graph[edge] = Task(edge, _cut, TaskRef(key), source)
-                key, source = edge, ()
-            pieces.append(TaskRef(key))
+            chunk = tuple(run.chunk for run in runs)
+            size = math.prod(sizes[i] for sizes, i in zip(x.chunks, chunk, strict=True))
+            origin, source = x.name, tuple(run.source for run in runs)
+            if math.prod(run.cells for run in runs) < _EDGE_SHARE * size:
+                edges[chunk].append(source)
+                origin, source = halo, len(edges[chunk]) - 1
+            inputs.append(TaskRef((origin, *chunk)))
             sources.append(source)
         block = Block(rows.description, columns.description, groups.description, layout or "NCHW")
         recipe = _Recipe(
@@ -136,7 +141,9 @@ def map_windows(
             tuple(slice(part.outputs) for part in chosen),
         )
         key = (name, *arranged.pick(index))
-        graph[key] = Task(key, _apply, TaskRef(shared), recipe, *pieces)
+        graph[key] = Task(key, _apply, TaskRef(shared), recipe, *inputs)
+    for chunk, sources in edges.items():
+        graph[halo, *chunk] = Task((halo, *chunk), _cut, TaskRef((x.name, *chunk)), sources)
 
     return dask.array.Array(
         HighLevelGraph.from_collections(name, graph, [x]),
@@ -197,19 +204,19 @@ def _runs(positions: range, starts: Sequence[int], mode: int) -> list[_Run]:
     return runs
 
 
-def _cut(chunk: Any, source: tuple[slice, ...]) -> Any:
-    return chunk[source].copy()  # a view would keep the whole chunk in memory
+def _cut(chunk: Any, sources: list[tuple[slice, ...]]) -> list[Any]:
+    return [chunk[source].copy() for source in sources]  # views would keep the chunk in memory
 
 
 class _Recipe(NamedTuple):
     block: Block
-    sources: list[tuple[slice, ...]]  # what to take of each piece
+    sources: list[tuple[slice, ...] | int]  # each piece: a part of a chunk, or one of its edges
     cells: list[list[int]]  # the grid that the pieces fill, in C order
     kept: tuple[slice, ...]  # of the function's result
 
 
-def _apply(function: Callable[[Any, Block], Any], recipe: _Recipe, *pieces: Any) -> Any:
-    taken = [piece[source] for piece, source in zip(pieces, recipe.sources, strict=True)]
+def _apply(function: Callable[[Any, Block], Any], recipe: _Recipe, *inputs: Any) -> Any:
+    taken = [given[source] for given, source in zip(inputs, recipe.sources, strict=True)]
     array, shape = taken[0], tuple(map(sum, recipe.cells))
     if len(taken) > 1 or array.shape != shape:
         array = np.empty_like(array, order="C", shape=shape)

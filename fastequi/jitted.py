@@ -21,7 +21,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.core import cgutils, errors, types
+from numba import types
+from numba.core import cgutils, errors
 from numba.core.imputils import lower_constant
 from numba.extending import (
     NativeValue,
