@@ -17,7 +17,7 @@ def dot(a, b):
 
 
 def check_identities(x, weight, **options):
-    """<conv(x, w), y> = <x, transposed(y, w)> = <w, weight_grad(x, y)>, exactly, for whole numbers."""
+    """<conv(x, w), y> = <x, transposed(y, w)> = <w, weight_grad(x, y)>, on whole numbers."""
     rng = np.random.default_rng(1)
     forward = reference.conv2d(x, weight, **options)
     y = whole_numbers(rng, forward.shape, forward.dtype)

@@ -1,111 +1,176 @@
-"""The CPU as a `gradients.steps.Device`."""
+"""Run a gradient's `Program` on the CPU."""
 
 import functools
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import threads
-from ..arrays import Array
+from ..arrays import NUMPY, Array, Origin, on_cpu
+from ..cuda.work import check_no_stream, on_host
 from ..dispatch import dispatch
-from ..dtypes import DType
-from ..gradients.steps import Run, Sums, Together
-from ..kernels.cpu import launch
+from ..gradients.program import (
+    FIRST_BUFFER,
+    GRAD_OUTPUT,
+    INPUT,
+    OUT,
+    Convolutions,
+    Folding,
+    Piece,
+    Program,
+    Taps,
+)
 from ..kernels.cpu.blocks import Extent, Grid
-from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.fold import Fold, fold
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.regroup import Regroup, Strides, regroup
 from ..kernels.cpu.together import Member, Members, together
-from ..kernels.folding import Addition
-from ..problem import Problem
+from ..problem import Spec
 from ..schedule import Schedule
+from ..weights import real_weights
+from . import jobs
 from .blocking import ceil_div, round_up
-from .staging import copier
-from .weight_grad import weight_sums
+from .regrouping import gatherer
+from .woven import can_weave, woven_schedule
 
-_TASK_VALUES = 8192
-_NUMPY_VALUES = 256  # NumPy gathers as few as these sooner than a job starts
+_FOLD_CELLS = 8192  # in one task
+_Shared = MutableMapping[Hashable, Any] | None
+_Prepare = Callable[[Any, Any, _Shared], Array]  # of the weight and the bias
 
 
-class Cpu(NamedTuple):
-    available: int  # threads
+class _Launch(NamedTuple):
+    run: Callable[[Any, Any, Any], None]
+    source: int
+    weights: int | None  # an array's number; None for what `prepare` made
+    target: int
+    keep_alive: Any
+    prepare: _Prepare | None = None
 
-    def empty(self, size: int) -> Array:
-        return np.empty(size, np.uint8)
 
-    def convolve(self, problem: Problem) -> Schedule:
-        return dispatch(problem, self.available)
+class _Addresses(np.ndarray):
+    """The addresses of some arrays, which it keeps alive."""
 
-    def weight_sums(self, problem: Problem) -> Sums:
-        return weight_sums(problem, self.available)
+    arrays: list[Array]
 
-    def together(self, schedules: Sequence[Schedule], offsets: Sequence[int]) -> Together:
-        if list(offsets) == [0]:
-            return Together(operator.itemgetter(0), schedules[0].run, schedules)
+
+class CpuProgram:
+    def __init__(
+        self, program: Program, weight: Spec | None, device: str | None, available: int
+    ) -> None:
+        self.result, self._buffers = program.result, program.buffers
+        self._weight, self._device, self._available = weight, device, available
+        self._launches = []
+        for step in program.steps:
+            if isinstance(step, Convolutions):
+                self._launches.append(self._convolutions(step))
+            elif isinstance(step, Folding):
+                self._launches.append(self._folding(step))
+            else:
+                self._launches.append(_Launch(step.sums.run, INPUT, GRAD_OUTPUT, step.target, step))
+
+    def _convolutions(self, step: Convolutions) -> _Launch:
+        pieces, available = step.pieces, self._available
+        if step.whole and can_weave(step.whole):
+            problem = step.whole.problem
+            taps = Taps(range(problem.rows.taps), range(problem.columns.taps))
+            pieces = [Piece(problem, taps, pieces[0].has_bias)]
+            schedules = [woven_schedule(step.whole, available)]
+        else:
+            plan = functools.cache(lambda problem: dispatch(problem, available))
+            schedules = [plan(piece.problem) for piece in pieces]
+        preparers = list(map(self._preparer, pieces, schedules))
+        if len(pieces) == 1 and not pieces[0].offset:
+            return _Launch(
+                schedules[0].run, step.source, None, step.target, schedules, preparers[0]
+            )
+
         tables, workspaces, end = Tables(), {}, 0
         for schedule in schedules:
             if schedule.job not in workspaces:
                 workspaces[schedule.job] = end
                 end += schedule.scratch_bytes // schedule.threads
         members = [
-            Member(s.job, at, workspaces[s.job]) for s, at in zip(schedules, offsets, strict=True)
+            Member(s.job, p.offset, workspaces[s.job])
+            for s, p in zip(schedules, pieces, strict=True)
         ]
-        tasks = max(schedule.tasks for schedule in schedules)
+        tasks, workers = max(s.tasks for s in schedules), max(s.threads for s in schedules)
         details = Members(tables.add(members), len(members), tasks)
-        workers = max(schedule.threads for schedule in schedules)
-        run = _runner(tables, together(), details, tasks, workers, end)
+        blocking = jobs.spread(tasks, 0, 1)._replace(threads=workers)
+        run, *_ = jobs.launcher(jobs.Work(together(), details, tables, blocking, end))
 
-        def bundle(prepared: list[Array]) -> tuple[Array, Any]:
-            return np.array([array.ctypes.data for array in prepared], np.int64), prepared
+        def prepare_all(weight: Any, bias: Any, shared: _Shared) -> Array:
+            prepared = [prepare(weight, bias, shared) for prepare in preparers]
+            addresses = np.array([array.ctypes.data for array in prepared], np.int64).view(
+                _Addresses
+            )
+            addresses.arrays = prepared
+            return addresses
 
-        return Together(bundle, lambda x, weights, out: run(x, weights[0], out), schedules)
+        return _Launch(run, step.source, None, step.target, (schedules, tables), prepare_all)
 
-    def fold(self, additions: Sequence[Addition], planes: tuple[int, int], precision: DType) -> Run:
-        tables, (images, channels) = Tables(), planes
-        cells = sum(addition.cells for addition in additions)
-        block = round_up(ceil_div(_TASK_VALUES, cells), 16 if channels > 16 else 1)
+    def _preparer(self, piece: Piece, schedule: Schedule) -> _Prepare:
+        problem, taps, has_bias, _ = piece
+        if not isinstance(taps, Taps):
+            unbiased = schedule.prepare(*real_weights(problem, taps, None))
+            return lambda _, bias, shared: (
+                schedule.prepare(*real_weights(problem, taps, bias))
+                if has_bias and bias is not None
+                else unbiased
+            )
+        assert self._weight
+        gather, key = (
+            gatherer(taps, self._weight, problem, self._available),
+            (schedule.preparation, problem.types, taps),
+        )
+
+        def prepare(weight: Array, bias: Any, shared: _Shared) -> Any:
+            ready = shared.get(key) if shared else None
+            if ready is None:
+                ready = schedule.prepare(
+                    *real_weights(problem, gather(weight), bias if has_bias else None)
+                )
+                if shared is not None:
+                    shared[key] = ready
+            return ready
+
+        return prepare
+
+    def _folding(self, step: Folding) -> _Launch:
+        tables, (images, channels) = Tables(), step.planes
+        cells = sum(addition.cells for addition in step.additions)
+        block = round_up(ceil_div(_FOLD_CELLS, cells), 16 if channels > 16 else 1)
         grid = Grid(
             Extent(1, images, channels, 1, 1), Extent(1, ceil_div(block, channels), block, 1, 1)
         )
-        tasks, details = _tasks(grid), Fold(grid, tables.add(additions), len(additions))
-        workers = threads.worthwhile(images * channels * cells, min(self.available, tasks))
-        return _runner(tables, fold(precision.itemsize), details, tasks, workers)
+        details = Fold(grid, tables.add(step.additions), len(step.additions))
+        blocking = jobs.spread(
+            math.prod(map(ceil_div, *grid)), images * channels * cells, self._available
+        )
+        run, *_ = jobs.launcher(jobs.Work(fold(step.size), details, tables, blocking))
+        return _Launch(run, FIRST_BUFFER, FIRST_BUFFER, OUT, tables)
 
-    def regroup(self, weight: Array, precision: DType) -> Array:
-        shape = (-1, *weight.shape[2:])
-        if weight.size <= _NUMPY_VALUES or weight.dtype.kind == "c":
-            return weight.reshape(shape)
-        gathered = np.empty(weight.shape, precision)
-        run = _regrouper(weight.shape, weight.strides, weight.dtype, precision, self.available)
-        run(weight, weight, gathered)
-        return gathered.reshape(shape)
+    def prepare(self, weight: Any, bias: Any = None, shared: _Shared = None) -> list[Any]:
+        """The weights for `run`. `shared` holds what other programs made of them, with no bias."""
+        return [step.prepare and step.prepare(weight, bias, shared) for step in self._launches]
 
+    def run_once(self, x: Any, weight: Any, bias: Any, out: Any, origin: Origin) -> None:
+        self.run(x, None, self.prepare(on_cpu(weight), on_cpu(bias)), out, origin)
 
-@functools.lru_cache(256)
-def _regrouper(shape: Any, strides: Any, source: DType, precision: DType, available: int) -> Run:
-    groups, outputs = shape[:2]
-    dense = [precision.itemsize * math.prod(shape[axis + 1 :]) for axis in range(5)]
-    # Neighbouring outputs share the source's cache lines.
-    block = round_up(ceil_div(_TASK_VALUES, math.prod(shape[2:])), 16)
-    grid = Grid(Extent(outputs, 1, groups, 1, 1), Extent(block, 1, ceil_div(block, outputs), 1, 1))
-    sides = (Strides(side[0], Axes(*side[1:])) for side in (strides, dense))
-    details = Regroup(grid, Axes(*shape[1:]), *sides, copier(source, precision))
-    workers = threads.worthwhile(math.prod(shape), min(available, _tasks(grid)))
-    return _runner(Tables(), regroup(), details, _tasks(grid), workers)
-
-
-def _tasks(grid: Grid) -> int:
-    return math.prod(map(ceil_div, *grid))
-
-
-def _runner(
-    tables: Tables, task: int, details: Any, tasks: int, workers: int, scratch: int = 0
-) -> Run:
-    job = launch.make_job(task, tables.add(details), tasks, scratch)
-    run = threads.launcher(job, tables.add(job), workers)
-    run.keep_alive = tables  # type: ignore[attr-defined]
-    return run
+    def run(self, x: Any, grad_output: Any, prepared: list[Any], out: Any, origin: Origin) -> None:
+        if origin is not NUMPY:
+            check_no_stream(self._device, origin)
+            on_host(
+                origin,
+                lambda x, grad, out: self.run(x, grad, prepared, out, NUMPY),
+                x,
+                grad_output,
+                out,
+            )
+            return
+        arrays = [x, grad_output, out]
+        for size in self._buffers:
+            arrays.append(np.empty(size, np.uint8))
+        for (run, source, weights, target, _, _), ready in zip(
+            self._launches, prepared, strict=True
+        ):
+            run(arrays[source], ready if weights is None else arrays[weights], arrays[target])

@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import threads
-from ..gradients.steps import Sums, pointwise, real_shape
-from ..kernels.cpu import launch, target, tiles
+from ..gradients.program import pointwise, real_shape
+from ..kernels.cpu import target, tiles
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.dot_tile import MOST_TAPS, Steps, Walk, dot_tile
@@ -17,8 +18,8 @@ from ..kernels.cpu.stage import stage
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ..kernels.cpu.weight_grad import Factor, WeightGrad, weight_grad
 from ..problem import Problem
-from . import staging
-from .blocking import ceil_div, round_up
+from . import jobs, staging
+from .blocking import Blocking, ceil_div, round_up
 
 _MOST_SPLITS = 64
 _SPLIT_BYTES = 16 << 20  # of all the splits' weights together
@@ -27,6 +28,12 @@ _SPLIT_BYTES = 16 << 20  # of all the splits' weights together
 def _evenly(total: int, most: int, unit: int = 1) -> int:
     """The size of the fewest equal parts of about `most` or less."""
     return min(total, round_up(ceil_div(total, ceil_div(total, max(most, 1))), unit))
+
+
+class Sums(NamedTuple):
+    splits: int
+    run: Callable[[Any, Any, Any], None]  # of x, the output's gradient and the splits' sums
+    keep_alive: Tables
 
 
 class _Scratch(NamedTuple):
@@ -174,8 +181,10 @@ class _Arrangement(ABC):
             **self.tile(tables, grid.block, between, scratch.grad, cells),
         )
         tasks = math.prod(map(ceil_div, *grid))
-        job = launch.make_job(weight_grad(self.size), tables.add(details), tasks, scratch.starts[3])
-        run = threads.launcher(job, tables.add(job), min(workers, tasks))
+        blocking = Blocking(grid.block, tasks, min(workers, tasks), cycles / workers)
+        run, *_ = jobs.launcher(
+            jobs.Work(weight_grad(self.size), details, tables, blocking, scratch.starts[3])
+        )
         return Sums(self.splits, run, tables)
 
     def grad_staging(self, tables: Tables, strides: Axes) -> int:

@@ -1,7 +1,6 @@
 """`conv_transpose2d`, `conv2d_weight_grad`, and what serves `Conv2d.adjoint`."""
 
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,16 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .. import dtypes, threads
-from ..arrays import Array, Origin, accept, as_array, detached, overlap
-from ..cpu.gradients import Cpu
+from ..arrays import Array, Origin, accept, as_operand, detached, on_cpu, overlap
 from ..options import ActivationLike, ModeLike, Options, PaddingLike, PairLike
-from ..problem import Spec, check_allocation
-from . import describe
+from . import plans
 from .keys import integers, recall_options
-from .reduction import Reduction
-from .transposition import Transposition
 
-CACHED_PLANS = 256
+CACHED_PLANS = 64
 
 
 def conv_transpose2d(
@@ -57,23 +52,27 @@ def conv_transpose2d(
 
     The other arguments are `conv2d`'s. `fill` is no part of the linear map and has no effect.
     """
-    y, origin = accept("y", y)
+    y, origin = accept("y", y, stream)
     if type(weight) is not np.ndarray:
-        weight = as_array("weight", weight)
+        weight = as_operand("weight", weight)
     if bias is not None:
-        bias = as_array("bias", bias)
+        bias = as_operand("bias", bias)
     options = recall_options(
         stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip, dtype,
         exact, device,
     )  # fmt: skip
-    result, (y,) = _result(origin, out, stream, y)
-    plan = _transposition(
-        (y.shape, y.dtype, y.strides), (weight.shape, weight.dtype),
-        None if bias is None else (bias.shape, bias.dtype), options,
-        integers("output_padding", output_padding), integers("output_size", output_size),
-        _key(result), origin.channels_last, threads.count,
+    result = None if out is None else origin.writable(out)
+    y = _apart(y, result, origin)
+    plan = plans.transposed(
+        (y.shape, y.dtype, y.strides), (weight.shape, weight.dtype, weight.strides),
+        type(weight) is np.ndarray, None if bias is None else (bias.shape, bias.dtype), options,
+        integers("output_padding", output_padding), integers("output_size", output_size), False,
+        *_setting(result, origin),
     )  # fmt: skip
-    return _transpose(plan, y, plan.prepare(weight, bias, {}), origin, result, out)
+    if result is None:
+        result = origin.empty(plan.result.shape, plan.result.dtype)
+    plan.run_once(y, weight, bias, result, origin)
+    return origin.wrap(result) if out is None else out
 
 
 def conv2d_weight_grad(
@@ -103,22 +102,24 @@ def conv2d_weight_grad(
 
     The other arguments are `conv2d`'s. The result does not depend on the number of threads.
     """
-    x, origin = accept("x", x)
+    x, origin = accept("x", x, stream)
     if type(grad_output) is not np.ndarray:
-        grad_output = as_array("grad_output", grad_output)
+        grad_output = as_operand("grad_output", grad_output)
+        grad_output = on_cpu(grad_output) if origin.device is None else grad_output
     options = recall_options(
         stride, padding, dilation, groups, padding_mode, fill, None, layout, flip, dtype, exact,
         device,
     )  # fmt: skip
-    result, (x, grad) = _result(origin, out, stream, x, grad_output)
-    plan = _reduction(
+    result = None if out is None else origin.writable(out)
+    x, grad = _apart(x, result, origin), _apart(grad_output, result, origin)
+    plan, prepared = plans.weight_gradient(
         (x.shape, x.dtype, x.strides), integers("weight_shape", weight_shape),
-        (grad.shape, grad.dtype, grad.strides), options, _key(result), origin.channels_last,
-        threads.count,
+        (grad.shape, grad.dtype, grad.strides), type(grad) is np.ndarray, options,
+        *_setting(result, origin),
     )  # fmt: skip
     if result is None:
-        result = origin.empty(plan.weight.shape, plan.weight.dtype)
-    plan.run(x, grad, result)
+        result = origin.empty(plan.result.shape, plan.result.dtype)
+    plan.run(x, grad, prepared, result, origin)
     return origin.wrap(result) if out is None else out
 
 
@@ -131,81 +132,35 @@ class Adjoint:
             activation=None, slope=0.0, dtype=options.dtype if keeps_type else None
         )
         self._weight = weight
-        self._plans: dict[Hashable, tuple[Transposition, Any]] = {}
+        self._plans: dict[Hashable, tuple[Any, Any]] = {}
         self._shared: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
     def __call__(self, y: Any, output_size: Any, out: Any, stream: Any) -> Any:
-        y, origin = accept("y", y)
-        result, (y,) = _result(origin, out, stream, y)
-        given = y.shape, y.dtype, y.strides
-        rest = (
-            integers("output_size", output_size),
-            _key(result),
-            origin.channels_last,
-            threads.count,
-        )
-        if (ready := self._plans.get((given, rest))) is None:
-            weight = self._weight
-            plan = _transposition(
-                given, (weight.shape, weight.dtype), None, self._options, 0, *rest
-            )
-            ready = plan, plan.prepare(weight, None, self._shared)
-            # Replaced whole and never changed, so threads need no lock.
-            self._plans = dict([*self._plans.items(), ((given, rest), ready)][-CACHED_PLANS // 4 :])
-        return _transpose(ready[0], y, ready[1], origin, result, out)
+        y, origin = accept("y", y, stream)
+        result = None if out is None else origin.writable(out)
+        y, size = _apart(y, result, origin), integers("output_size", output_size)
+        key = (y.shape, y.dtype, y.strides), size, _setting(result, origin)
+        plan, prepared = self._plans.get(key) or self._plan(key)
+        if result is None:
+            result = origin.empty(plan.result.shape, plan.result.dtype)
+        plan.run(y, None, prepared, result, origin)
+        return origin.wrap(result) if out is None else out
+
+    def _plan(self, key: Any) -> tuple[Any, Any]:
+        (y, size, setting), weight = key, self._weight
+        given = weight.shape, weight.dtype, weight.strides
+        plan = plans.transposed(y, given, True, None, self._options, 0, size, True, *setting)
+        ready = plan, plan.prepare(weight, None, self._shared)
+        # Replaced whole and never changed, so threads need no lock.
+        self._plans = dict([*self._plans.items(), (key, ready)][-CACHED_PLANS:])
+        return ready
 
 
-def _result(origin: Origin, out: Any, stream: Any, *inputs: Any) -> tuple[Any, Sequence[Any]]:
-    """A view of `out` if there is one, and the inputs apart from it."""
-    if stream is not None:
-        raise ValueError(f"stream={stream!r} needs a GPU; leave it out on the CPU")
-    if out is None:
-        return None, inputs
-    result = origin.writable(out)
-    return result, [detached(x) if overlap(x, result) else x for x in inputs]
+def _apart(x: Any, result: Any, origin: Origin) -> Any:
+    return detached(x, origin) if result is not None and overlap(x, result) else x
 
 
-def _key(array: Any) -> Any:
-    return None if array is None else (array.shape, array.dtype, array.strides)
-
-
-def _transpose(
-    plan: Transposition, y: Any, prepared: Any, origin: Origin, result: Any, out: Any
-) -> Any:
-    if result is None:
-        result = origin.empty(plan.problem.out_shape, plan.problem.out.dtype)
-    plan.run(y, prepared, result)
-    return origin.wrap(result) if out is None else out
-
-
-def _device(options: Options, thread_count: int) -> Cpu:
-    if (options.device or "").startswith("cuda"):
-        raise RuntimeError(f"device={options.device!r}: the gradients have no GPU kernels")
-    return Cpu(thread_count)
-
-
-@lru_cache(CACHED_PLANS)
-def _transposition(
-    y: Any, weight: Any, bias: Any, options: Options, output_padding: Any, output_size: Any,
-    out: Any, channels_last: bool, thread_count: int,
-) -> Transposition:  # fmt: skip
-    problem = describe.transposed(
-        Spec(*y), Spec(*weight), bias and Spec(*bias), options, output_padding, output_size,
-        out and Spec(*out), channels_last,
-    )  # fmt: skip
-    if out is None:
-        check_allocation(problem.out_shape, problem.out.dtype)
-    return Transposition(problem, _device(options, thread_count))
-
-
-@lru_cache(CACHED_PLANS)
-def _reduction(
-    x: Any, weight_shape: Any, grad: Any, options: Options, out: Any, channels_last: bool,
-    thread_count: int,
-) -> Reduction:  # fmt: skip
-    problem, weight = describe.weight_gradient(
-        Spec(*x), weight_shape, Spec(*grad), options, out and Spec(*out), channels_last
-    )
-    if out is None:
-        check_allocation(weight.shape, weight.dtype)
-    return Reduction(problem, weight, _device(options, thread_count))
+def _setting(result: Any, origin: Origin) -> tuple[Any, ...]:
+    """The last arguments of a plan."""
+    out = None if result is None else (result.shape, result.dtype, result.strides)
+    return out, origin.channels_last, origin.device, threads.count

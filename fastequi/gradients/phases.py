@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..geometry import Slide
 from ..kernels import padding
-from .steps import window
+from ..problem import Problem
+from .program import window
 
 
 class Phase(NamedTuple):
@@ -19,11 +20,20 @@ class Phase(NamedTuple):
     slide: Slide  # over y
 
 
+class Weave(NamedTuple):
+    """All the phases of a rectangle, for a kernel that makes them together."""
+
+    problem: Problem  # with the rectangle as its `out`, and the forward slides
+    rows: list[Phase]
+    columns: list[Phase]
+
+
 class Spread(NamedTuple):
     """A forward `slide`, and how many values it spreads back."""
 
     slide: Slide
     values: int
+    flip: bool
 
     @property
     def is_periodic(self) -> bool:
@@ -66,5 +76,6 @@ class Spread(NamedTuple):
                 start = (stretch[first] - dilation * turned[0]) // stride
                 spacing = dilation // common if len(turned) > 1 else 1
                 slide = window(self.values, start, count, len(turned), 1, spacing, mode)
-                phases.append(Phase(first, turned, slide))
+                stored = range(taps)[::-1] if self.flip else range(taps)
+                phases.append(Phase(first, stored[tap::step][::-1], slide))
         return phases

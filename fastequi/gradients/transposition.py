@@ -6,21 +6,32 @@ keeps only those margins in a buffer; a small one is summed there whole, and the
 
 import itertools
 import math
-from collections.abc import Hashable, MutableMapping
+import operator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import geometry
-from ..arrays import Array
 from ..kernels.cpu.copy import Axes
 from ..kernels.folding import Addition, Lines
-from ..problem import Problem, View
-from ..schedule import Schedule
-from ..weights import real_weights
-from .phases import Spread
-from .steps import ONE, Device, Together, blanking, copying, step_options, working_types
+from ..problem import Problem, Spec, View
+from .phases import Spread, Weave
+from .program import (
+    FIRST_BUFFER,
+    INPUT,
+    ONE,
+    OUT,
+    Convolutions,
+    Folding,
+    Piece,
+    Program,
+    Taps,
+    blanking,
+    copying,
+    step_options,
+    working_types,
+)
 
 _THIN_MARGINS = 1 / 16  # of the image; wider ones cost more apart than a crop does
-_Y, _BUFFER, _OUT = range(3)
 
 
 class _Zone(NamedTuple):
@@ -39,36 +50,26 @@ class _Zone(NamedTuple):
         return Lines(self.start + start, *self.strides[:2], steps[1 - axis])
 
 
-class _Piece(NamedTuple):
-    schedule: Schedule
-    offset: int
-    taps: tuple[range, range] | None  # None for the weight `ONE`
-    has_bias: bool
-
-
-class _Step(NamedTuple):
-    source: int
-    target: int
-    pieces: list[_Piece]
-    together: Together
-
-
-class Transposition:
+def transposition(problem: Problem) -> Program:
     """`problem.x` is y and `problem.out` the result; the slides are the forward convolution's."""
+    planner = _Planner(problem)
+    if problem.out.shape.images:
+        planner.plan()
+    buffers = [planner.buffer_bytes] if planner.buffer_bytes else []
+    return Program(Spec(problem.out_shape, problem.out.dtype), planner.steps, buffers)
 
-    def __init__(self, problem: Problem, device: Device) -> None:
-        self.problem, self._device = problem, device
-        slides = problem.rows, problem.columns
-        self._axes = tuple(map(Spread, slides, problem.x.shape[2:]))
+
+class _Planner:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, slides = problem, (problem.rows, problem.columns)
+        self._axes = tuple(map(Spread, slides, problem.x.shape[2:], [problem.options.flip] * 2))
         self._working = working_types(problem.types, problem.types.reads_complex)
-        self._buffer_bytes = 0
-        self._steps: list[_Step] = []
-        if problem.out.shape.images:
-            self._plan()
+        self.buffer_bytes = 0
+        self.steps: list[Any] = []
 
-    def _plan(self) -> None:
+    def plan(self) -> None:
         problem, (rows, columns) = self.problem, self._axes
-        image = _Zone((rows.image, columns.image), _OUT, 0, problem.out.strides)
+        image = _Zone((rows.image, columns.image), OUT, 0, problem.out.strides)
         cells = len(rows.reached) * len(columns.reached)
         margins = cells - math.prod(problem.out.shape[2:])
         adds_in_place = problem.out.dtype == self._working.result and not problem.options.activation
@@ -99,59 +100,54 @@ class Transposition:
                 options,
                 problem.bias_per_channel,
             )
-            self._add_step(_BUFFER, _OUT, [_Piece(self._device.convolve(crop), 0, None, True)])
+            self.steps.append(Convolutions(FIRST_BUFFER, OUT, [Piece(crop, ONE, True)]))
 
     def _allocate(self, rows: range, columns: range) -> _Zone:
-        out, start = self.problem.out, self._buffer_bytes
+        out, start = self.problem.out, self.buffer_bytes
         shape, size = Axes(*out.shape[:2], len(rows), len(columns)), self._working.result.itemsize
         arranged = geometry.arrangement(4, "NHWC" if out.is_interleaved else "NCHW")
-        self._buffer_bytes += math.prod(shape) * size
-        return _Zone((rows, columns), _BUFFER, start, arranged.contiguous_strides(shape, size))
+        self.buffer_bytes += math.prod(shape) * size
+        return _Zone((rows, columns), FIRST_BUFFER, start, arranged.contiguous_strides(shape, size))
 
     def _view(self, zone: _Zone) -> View:
         out = self.problem.out
-        dtype = out.dtype if zone.array == _OUT else self._working.result
+        dtype = out.dtype if zone.array == OUT else self._working.result
         return View(Axes(*out.shape[:2], *map(len, zone.spans)), zone.strides, dtype)
 
     def _spread(self, zones: list[_Zone]) -> None:
         """Add the steps that fill some zones of one array."""
-        problem, is_last = self.problem, zones[0].array == _OUT
+        problem, target = self.problem, zones[0].array
+        is_last, stride = target == OUT, problem.options.stride
         types = problem.types if is_last else self._working
-        options, per_channel = (
-            step_options(problem.options, is_last),
-            is_last and problem.bias_per_channel,
-        )
-        stride = problem.rows.stride, problem.columns.stride
-        schedules: dict[Problem, Schedule] = {}
+        options = step_options(problem.options, is_last)
+        per_channel = is_last and problem.bias_per_channel
+        common = replace(problem, bias_per_channel=per_channel, types=types, options=options)
         blanks, pieces = [], []
         for zone in zones:
             whole = self._view(zone)
-            phases = list(itertools.product(*map(Spread.phases, self._axes, zone.spans)))
-            if len(phases) < math.prod(map(min, stride, whole.shape[2:])):
-                blank = self._device.convolve(blanking(whole, types, options, per_channel))
-                blanks.append(_Piece(blank, zone.start, None, is_last))
-            for down, along in phases:
-                shape = Axes(*whole.shape[:2], down.slide.outputs, along.slide.outputs)
-                steps = (
-                    step * min(s, size)
-                    for step, s, size in zip(zone.strides[2:], stride, whole.shape[2:], strict=True)
+            rows, columns = map(Spread.phases, self._axes, zone.spans)
+            steps = list(map(min, stride, whole.shape[2:]))
+            if len(rows) * len(columns) < math.prod(steps):
+                blanks.append(
+                    Piece(blanking(whole, types, options, per_channel), ONE, is_last, zone.start)
                 )
-                out = View(shape, Axes(*zone.strides[:2], *steps), whole.dtype)
-                part = Problem(
-                    problem.x, out, shape, down.slide, along.slide, problem.groups,
-                    problem.shares_kernel, per_channel, types, options,
-                )  # fmt: skip
-                if part not in schedules:
-                    schedules[part] = self._device.convolve(part)
-                start = down.first * zone.strides.rows + along.first * zone.strides.columns
-                taps = down.taps, along.taps
-                pieces.append(_Piece(schedules[part], zone.start + start, taps, is_last))
-        for step in filter(None, (blanks, pieces)):
-            self._add_step(_Y, zones[0].array, step)
-
-    def _add_step(self, source: int, target: int, pieces: list[_Piece]) -> None:
-        schedules, offsets, *_ = zip(*pieces, strict=True)
-        self._steps.append(_Step(source, target, pieces, self._device.together(schedules, offsets)))
+            strides = Axes(*zone.strides[:2], *map(operator.mul, zone.strides[2:], steps))
+            for down, along in itertools.product(rows, columns):
+                shape = Axes(*whole.shape[:2], down.slide.outputs, along.slide.outputs)
+                out = View(shape, strides, whole.dtype)
+                part = replace(
+                    common, out=out, out_shape=shape, rows=down.slide, columns=along.slide
+                )
+                start = (
+                    zone.start + down.first * zone.strides.rows + along.first * zone.strides.columns
+                )
+                pieces.append(Piece(part, Taps(down.taps, along.taps), is_last, start))
+        if blanks:
+            self.steps.append(Convolutions(INPUT, target, blanks))
+        if pieces:
+            is_whole = len(zones) == 1 and not blanks and not zones[0].start
+            weave = Weave(replace(common, out=whole), rows, columns) if is_whole else None
+            self.steps.append(Convolutions(INPUT, target, pieces, weave))
 
     def _fold(self, zones: list[_Zone]) -> None:
         """Columns were padded last, so they are folded first."""
@@ -162,7 +158,7 @@ class Transposition:
             zone = next(
                 z for z in zones if position in z.spans[axis] and across[0] in z.spans[1 - axis]
             )
-            return zone.lines(axis, position, across), zone.array == _OUT
+            return zone.lines(axis, position, across), zone.array == OUT
 
         additions = []
         bands = dict.fromkeys(zone.spans[0] for zone in zones)
@@ -176,36 +172,4 @@ class Transposition:
                         side._replace(start=side.start + part * size) for side in (source, target)
                     )
                     additions.append(Addition(len(across), *pair, into_out))
-        run = self._device.fold(additions, problem.out.shape[:2], problem.types.precision)
-        self._steps.append(_Step(_BUFFER, _OUT, [], Together(lambda _: ONE, run)))
-
-    def prepare(
-        self, weight: Array, bias: Array | None, shared: MutableMapping[Hashable, Any]
-    ) -> list[Any]:
-        """The weights for `run`. `shared` holds what other calls made of this weight and bias."""
-        problem = self.problem
-        if problem.options.flip:
-            weight = weight[..., ::-1, ::-1]
-        if not problem.shares_kernel:
-            weight = weight.reshape(problem.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-
-        def prepared(schedule: Schedule, _: int, taps: Any, has_bias: bool) -> Any:
-            key = schedule.preparation, schedule.problem.types, taps, has_bias and bias is not None
-            if (ready := shared.get(key)) is None:
-                part = ONE if taps is None else weight[..., _slice(taps[0]), _slice(taps[1])]
-                if part.ndim > 2:
-                    part = self._device.regroup(part, problem.types.precision)
-                arrays = real_weights(schedule.problem, part, bias if has_bias else None)
-                ready = shared[key] = schedule.prepare(*arrays)
-            return ready
-
-        return [step.together.bundle([prepared(*p) for p in step.pieces]) for step in self._steps]
-
-    def run(self, y: Any, prepared: list[Any], out: Any) -> None:
-        arrays = y, self._buffer_bytes and self._device.empty(self._buffer_bytes), out
-        for (source, target, _, together), weights in zip(self._steps, prepared, strict=False):
-            together.run(arrays[source], weights, arrays[target])
-
-
-def _slice(turned: range) -> slice:
-    return slice(turned.start, None, turned.step)
+        self.steps.append(Folding(additions, problem.out.shape[:2], size))

@@ -18,6 +18,7 @@ _WINDOW = (
     "int[] stride, int[] padding, int[] dilation, int groups, str row_mode, str column_mode, "
     "Scalar fill, bool exact"
 )
+_ACTIVATION = "str? activation, float slope"
 
 
 class Window(NamedTuple):
@@ -82,7 +83,7 @@ def _slope(ctx: Any) -> Tensor | float:
 
 @operator
 class conv2d:
-    schema = f"(Tensor x, Tensor weight, Tensor? bias, {_WINDOW}, str? activation, float slope) -> Tensor"
+    schema = f"(Tensor x, Tensor weight, Tensor? bias, {_WINDOW}, {_ACTIVATION}) -> Tensor"
 
     @staticmethod
     def run(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Any:

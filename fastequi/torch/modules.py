@@ -69,8 +69,8 @@ class Conv2d(Converted, nn.Conv2d):
         if self.fastequi_rules.downsample == "polyphase" and input.dim() == 4:
             grids.current().visit(self.fastequi_rules.name, input)
         return batched(  # type: ignore[no-any-return]
-            self.fastequi_rules.conv2d, input, weight, bias, self.stride, self.padding, self.dilation,
-            self.groups, self.padding_mode, self.fill, self.exact,
+            self.fastequi_rules.conv2d, input, weight, bias, self.stride, self.padding,
+            self.dilation, self.groups, self.padding_mode, self.fill, self.exact,
         )  # fmt: skip
 
 
@@ -79,8 +79,8 @@ class ConvTranspose2d(Converted, nn.ConvTranspose2d):
         geometry: Any = self.stride, self.padding, self.kernel_size, 2, self.dilation
         extra = self._output_padding(input, output_size, *geometry)
         return batched(
-            self.fastequi_rules.conv_transpose2d, input, self.weight, self.bias, self.stride, self.padding,
-            extra, self.groups, self.dilation,
+            self.fastequi_rules.conv_transpose2d, input, self.weight, self.bias, self.stride,
+            self.padding, extra, self.groups, self.dilation,
         )  # fmt: skip
 
 

@@ -94,7 +94,8 @@ class Rules:
 
     def conv2d(
         self, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
-        dilation: Any = 1, groups: int = 1, mode: Any = "zeros", fill: complex = 0, exact: bool = True,
+        dilation: Any = 1, groups: int = 1, mode: Any = "zeros", fill: complex = 0,
+        exact: bool = True,
     ) -> Tensor:  # fmt: skip
         if self.modes and self.modes != two(mode):
             mode, fill = self.modes, 0

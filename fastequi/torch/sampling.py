@@ -15,7 +15,10 @@ from .registry import empty_as, operator
 class max_pool2d:
     """For inference: the gradient needs indices, which this does not keep."""
 
-    schema = "(Tensor x, int[] kernel, int[] stride, int[] padding, str row_mode, str column_mode) -> Tensor"
+    schema = (
+        "(Tensor x, int[] kernel, int[] stride, int[] padding, str row_mode, str column_mode) "
+        "-> Tensor"
+    )
 
     @staticmethod
     def run(x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Any:

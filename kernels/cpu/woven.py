@@ -1,0 +1,85 @@
+"""A depthwise transposed convolution of stride two: all phases at once, woven in registers.
+
+Made apart, each phase would store every other value of a row, which no vector unit does quickly.
+Each output is the same chain of multiply-adds as it is then.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from ..trace import FLOATS, Value, constant, fma, loop, minimum, shuffle, when
+from . import target
+from .blocks import Grid, locate
+from .compiler import traced_routine
+from .copy import Axes, offset
+from .finish import Finish
+from .launch import Task
+from .memory import broadcast, load, store
+from .pack import first_panel
+from .records import call_routine, load_record
+from .stage import Stage
+
+STRIP_ROWS = 2  # of y
+
+# For each phase of an axis, in order: the (cell of y, tap of the weight) pairs that it sums.
+Phases = tuple[tuple[tuple[int, int], ...], ...]
+
+
+class Woven(NamedTuple):
+    grid: Grid  # in steps of the stride
+    stage: int
+    staging: int
+    staged: Axes
+    out: Axes
+    rows: int  # of the result
+    columns: int
+    finish: int
+    finishing: int
+
+
+@traced_routine(Task)
+def woven(task: Any, size: int, down: Phases, along: Phases) -> None:
+    job, real, lanes = load_record(task.details, Woven), FLOATS[size], target.lanes(size)
+    height, width = (sum(map(len, phases)) for phases in (down, along))
+    at, block = locate(job.grid, task.number)
+    start, shape = Axes(*at[1:]), Axes(*block[1:])
+    call_routine(job.stage, Stage(job.staging, task.x, task.scratch, start, shape, 0))
+
+    start = start._replace(rows=at.rows * len(down), columns=at.columns * 2)
+    shape = shape._replace(
+        rows=minimum(block.rows * len(down), job.rows - start.rows),
+        columns=minimum(block.columns * 2, job.columns - start.columns),
+    )
+    corner = task.out + offset(start, job.out)
+
+    def tile(y: Value, kernel: Value, out: Value, rows: Value, columns: Value) -> None:
+        @functools.cache
+        def cell(row: int, column: int) -> Value:
+            return load(y + row * job.staged.rows + column * size, real, lanes)
+
+        def phase(row: int, us: Any, vs: Any) -> Value:
+            total = constant(0, real, lanes)
+            for j, v in vs:
+                for i, u in us:
+                    weight = broadcast(kernel + (u * width + v) * size, real, lanes)
+                    total = fma(cell(row + i, j), weight, total)
+            return total + broadcast(kernel + height * width * size, real, lanes)
+
+        pairs = [[phase(row, us, vs) for vs in along] for row in range(STRIP_ROWS) for us in down]
+        for row, (even, odd) in enumerate(pairs):
+            with when(rows > row):
+                for first in (0, lanes):
+                    picks = [lane // 2 + lane % 2 * lanes for lane in range(first, first + lanes)]
+                    to = out + row * job.out.rows + first * size
+                    store(to, shuffle(even, odd, picks), columns - first)
+
+    for image in loop(0, block.images):
+        for group in loop(0, block.groups):
+            kernel = first_panel(task.weights) + (at.groups + group) * (height * width + 1) * size
+            for row in loop(0, block.rows, STRIP_ROWS):
+                for column in loop(0, block.columns, lanes):
+                    y = task.scratch + offset((image, group, row, column), job.staged)
+                    place = image, group, row * len(down), column * 2
+                    left = shape.rows - place[2], shape.columns - place[3]
+                    tile(y, kernel, corner + offset(place, job.out), *left)
+    call_routine(job.finish, Finish(job.finishing, corner, task.out, start, shape))
