@@ -32,10 +32,22 @@ Array: TypeAlias = NDArray[Any]
 class DeviceArray:
     """An array in a GPU's memory. Strides are in bytes, and None means C order.
 
-    `stream` may hold unfinished work on it, and `owner` is the library's array.
+    `stream` may hold unfinished work on it, and `owner` is the library's array. `lend` tells
+    the library that another stream uses the memory. `is_bound` says that the library will go on
+    using it on `stream`, whichever stream the caller moves to.
     """
 
-    __slots__ = "address", "device", "dtype", "owner", "shape", "stream", "strides"
+    __slots__ = (
+        "address",
+        "device",
+        "dtype",
+        "is_bound",
+        "lend",
+        "owner",
+        "shape",
+        "stream",
+        "strides",
+    )
 
     def __init__(
         self,
@@ -46,10 +58,13 @@ class DeviceArray:
         device: int,
         stream: int | None = None,
         owner: Any = None,
+        lend: Callable[["DeviceArray", int], None] | None = None,
+        is_bound: bool = False,
     ) -> None:
         self.address, self.shape, self.dtype = address, shape, dtype
         self.strides = strides or c_strides(shape, dtype.itemsize)
         self.device, self.stream, self.owner = device, stream, owner
+        self.lend, self.is_bound = lend, is_bound
 
     @property
     def ndim(self) -> int:
@@ -87,6 +102,7 @@ class Origin:
     channels_last = False  # whether (N, C, H, W) results are laid out as (N, H, W, C)
     device: int | None = None  # the GPU's number
     stream: int | None = None  # the CUDA stream that the call runs on
+    stream_owner: Any = None  # which destroys that stream when it is collected
 
     def view(self, name: str, value: Any) -> Any:
         _refuse_masked(name, value)
@@ -179,7 +195,7 @@ def _finder(kind: Any) -> Callable[[str, Any], Origin]:
 
 
 def _import(module: str) -> Callable[[str, Any], Origin]:
-    return importlib.import_module(f".libraries.{module}", __package__).origin_of  # type: ignore[no-any-return]
+    return importlib.import_module(f".libraries.{module}", __package__).origin_of
 
 
 def _by_interface(name: str, value: Any) -> Origin:
@@ -201,7 +217,7 @@ def accept(name: str, value: Any, stream: Any = None) -> tuple[Any, Origin]:
         raise TypeError(f"{name} is a Dask array, which this call does not take; use .compute()")
     if stream is not None:
         origin = copy.copy(origin) if origin.device is None else origin  # host origins are shared
-        origin.stream = stream_handle(stream)
+        origin.stream, origin.stream_owner = stream_handle(stream), stream
     return _aligned(name, origin.view(name, value)), origin
 
 
@@ -217,7 +233,7 @@ def as_array(name: str, value: Any) -> Array:
 
 def on_cpu(array: Any) -> Array:
     if type(array) is not DeviceArray:
-        return array  # type: ignore[no-any-return]
+        return array
     from .cuda import driver, work
 
     with work.Work(driver.gpu(array.device), array.stream) as transfer:

@@ -1,5 +1,6 @@
 """`conv2d`: the call that takes its weights every time."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -128,9 +129,11 @@ def _is_plain(value: Any) -> bool:
     return True
 
 
-@lru_cache(CACHED_PLANS, typed=True)
-def _schedule(arrays: Any, thread_count: int, *options: Any) -> Schedule:
+def _parse_and_schedule(arrays: Any, thread_count: int, *options: Any) -> Schedule:
     return _schedule_for(arrays, thread_count, parse_options(*options))
+
+
+_schedule: Callable[..., Schedule] = lru_cache(CACHED_PLANS, typed=True)(_parse_and_schedule)
 
 
 @lru_cache(CACHED_PLANS)

@@ -19,7 +19,7 @@ class Schedule:
     tasks: int
     scratch_bytes: int  # over all threads
     preparation: Hashable  # equal for schedules that can share prepared weights
-    prepare: Callable[[Array, Array], Any]  # of `weights.real_weights`
+    prepare: Callable[[Array, Any], Any]  # of `weights.real_weights`
     run: Callable[[Any, Any, Any], None]  # of x, prepared weights and out
     job: int = 0  # on the CPU, the address of the job that `run` launches
     keep_alive: Any = None

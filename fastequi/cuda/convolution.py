@@ -98,6 +98,14 @@ class Runner:
         return packed
 
     def run(self, x: Any, packed: Buffer, out: Any, stream: int | None = None) -> None:
+        if (
+            isinstance(x, DeviceArray)
+            and x.stream == out.stream == stream
+            and x.device == out.device == self.gpu.index
+            and self.gpu.is_current()
+        ):  # the usual call, for which `Work` has nothing to do
+            self._launch(stream or 0, x.address, packed.address, out.address)
+            return
         with Work(self.gpu, stream) as work:
             self.enqueue(work, work.read(x), packed.address, work.write(out))
 

@@ -105,7 +105,11 @@ class Gpu:
         if self.capability < _LEAST_CAPABILITY:
             raise RuntimeError(f"{self.name} has compute capability {major}.{minor}; 7.5 is needed")
         self._context = call("cuDevicePrimaryCtxRetain", device)
+        self._current = api().cuCtxGetCurrent
         self._functions: dict[Kernel, Any] = {}
+
+    def is_current(self) -> bool:
+        return bool(self._current()[1] == self._context)
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent", self._context)
@@ -193,8 +197,9 @@ class Buffer:
 
 
 def _free(gpu: Gpu, address: int, process: int) -> None:
+    # A context that has failed or been reset has nothing left to free.
     if process == os.getpid():
-        with gpu.outside_capture():
+        with contextlib.suppress(RuntimeError), gpu.outside_capture():
             call("cuMemFree", address)  # which waits for the kernels that still read it
 
 
@@ -205,8 +210,9 @@ class Launch:
         words = [*flatten(arguments), 0]
         assert type(arguments) is kernel.arguments and len(words) == kernel.words + 1
         self._function, self._threads = gpu.function(kernel), kernel.threads
+        self._launch = api().cuLaunchKernel
         self._grids = [(at, min(MOST_BLOCKS, blocks - at)) for at in range(0, blocks, MOST_BLOCKS)]
-        self._words = (ctypes.c_int64 * len(words))(*words)
+        self._words: Any = (ctypes.c_int64 * len(words))(*words)
         first = ctypes.addressof(self._words)
         self._pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
         self._table, self._lock = ctypes.addressof(self._pointers), threading.Lock()
@@ -216,5 +222,8 @@ class Launch:
             self._words[: len(addresses)] = addresses
             for first, blocks in self._grids:
                 self._words[-1] = first
-                shape = blocks, 1, 1, self._threads, 1, 1
-                call("cuLaunchKernel", self._function, *shape, 0, stream, self._table, 0)
+                (status,) = self._launch(
+                    self._function, blocks, 1, 1, self._threads, 1, 1, 0, stream, self._table, 0
+                )
+                if status:
+                    raise _failure("cuLaunchKernel", status)

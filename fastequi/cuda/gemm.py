@@ -12,7 +12,7 @@ from .convolution import Choice, GpuProposal
 from .costs import Demand, sector_bytes
 
 _STAGE_BYTES = 100  # of a pixel's taps, which wait in registers
-_STAGE_SETUP, _GATHER, _FINISH = 40, 5, 6  # instructions
+_STAGE_SETUP, _GATHER, _FINISH = 70, 8, 16  # instructions
 _LINE_BYTES = 128
 
 

@@ -14,7 +14,7 @@ from .costs import SECTOR_BYTES, Demand, sector_bytes
 _THREADS = (64, 96, 128, 192, 256)
 _SUM_BYTES = 256  # a thread's outputs, which take as many registers again for their totals
 _MOST_UNROLLED = 2048  # multiply-adds for one kernel column
-_COPY, _FINISH = 7, 6  # instructions
+_SETUP, _COPY, _FINISH = 300, 8, 9  # instructions
 
 
 def _powers(total: int, most: int, least: int = 1) -> list[int]:
@@ -93,10 +93,11 @@ class HaloTile(GpuProposal):
             box.rows * tile.thread_outputs * size, VECTOR_BYTES
         )
         weight_line = seats.groups * channels * box.rows
-        copies = steps * (
-            halo.sharing(layout.planes * layout.columns, layout.rows, tile.threads)[1]
-            + halo.sharing(weight_line, box.channels * box.columns, tile.threads)[1]
+        ways = (
+            halo.sharing(layout.planes * layout.columns, layout.rows, tile.threads),
+            halo.sharing(weight_line, box.channels * box.columns, tile.threads),
         )
+        copies = steps * sum(way.cost for way in ways)
 
         def traffic(
             interleaved: bool, strides: tuple[int, ...], planes: int, columns: int
@@ -112,23 +113,25 @@ class HaloTile(GpuProposal):
         )
         written = traffic(tile.writes_interleaved, out, seats.groups * channels, seats.columns)
         written *= seats.strips * tile.thread_rows
+        if tile.writes_interleaved:  # one store covers a channel from each team, and no more
+            written *= max(1, min(tile.thread_outputs, SECTOR_BYTES / (seats.teams * size)))
         weights = problem.taps * seats.groups * channels * size
         in_warp = seats.teams * seats.groups if tile.writes_interleaved else 1
         turns = words * (2 if problem.columns.stride % 2 == 0 and in_warp < WARP // 2 else 1)
         held = sums * (1 + stages.has_partials) + tile.thread_rows + 2 * tile.thread_outputs
         return Demand(
             tile.threads,
-            min(255, (held + 12) * words + 48),
+            min(255, (held + 12) * words + 40),
             layout.cells * size,
             problem.taps * sums * words
             + x_loads
             + weight_loads
             + copies * _COPY
             + sums * _FINISH
-            + 200,
+            + _SETUP,
             x_loads * turns + weight_loads * max(1.5, min(in_warp, WARP) / 8) + 3 * copies + sums,
             read + written + weights,
-            2 * steps,
+            steps * sum(way.turns for way in ways),
         )
 
     def kernel(self, choice: Choice) -> Kernel:

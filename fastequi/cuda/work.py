@@ -15,7 +15,7 @@ A public function runs on either device like this:
 
 Take strides from what `read` and `write` return. `kernels/cuda/block.py` says how to write a
 kernel; `kernels/cuda/images.py` pads and finishes, and `frames.py` here fills its records. Tests
-in tests/gpu/ get an emulated GPU that runs any such kernel, or a real one with `--gpu`.
+in tests/gpu/ get an emulated GPU that runs any such kernel, or the real one on request.
 """
 
 import math
@@ -81,11 +81,12 @@ def _is_dense(array: Any) -> bool:
 class Work:
     """Use it in a `with`. The host waits at the end only if a host array is to be written."""
 
-    __slots__ = "_borrowed", "_results", "gpu", "stream"
+    __slots__ = "_borrowed", "_followers", "_results", "gpu", "stream"
 
     def __init__(self, gpu: Gpu, stream: int | None) -> None:
         self.gpu, self.stream = gpu, stream or 0
         self._borrowed: list[int] = []
+        self._followers: list[int] = []  # streams that must wait for this one
         self._results: list[tuple[DeviceArray, Array]] = []
 
     def __enter__(self) -> "Work":
@@ -96,6 +97,8 @@ class Work:
         try:
             for result, host in () if error else self._results:
                 self._download(result, host)
+            for stream in self._followers:
+                self.gpu.order(self.stream, stream)
         finally:
             try:
                 for address in self._borrowed:
@@ -130,20 +133,24 @@ class Work:
     def write(self, array: Array | DeviceArray) -> DeviceArray:
         """Where kernels put all of the array's values. Host arrays get `dense_strides`."""
         if isinstance(array, DeviceArray):
-            return self._ready(array)
+            return self._ready(array, followed=array.is_bound)
         self._refuse_capture()
         self._results.append((self._like(array), array))
         return self._results[-1][0]
 
-    def _ready(self, array: DeviceArray) -> DeviceArray:
+    def _ready(self, array: DeviceArray, followed: bool = False) -> DeviceArray:
         if array.device != self.gpu.index:
             raise ValueError(
                 f"an array on cuda:{array.device} was given to a call on cuda:{self.gpu.index}; "
                 "put all arrays on one device"
             )
         # A capture cannot wait for work outside it; whoever launches the graph orders that.
-        if array.stream not in (None, self.stream) and not self.gpu.is_capturing(self.stream):
-            self.gpu.order(array.stream, self.stream)  # type: ignore[arg-type]
+        other = self.stream if array.stream is None else array.stream
+        if other != self.stream and not self.gpu.is_capturing(self.stream):
+            self.gpu.order(other, self.stream)
+            if array.lend:
+                array.lend(array, self.stream)
+            self._followers += [other] * followed
         return array
 
     def _refuse_capture(self) -> None:

@@ -9,31 +9,44 @@ from ..cuda import driver
 from ..dtypes import DType
 
 
+def _described(name: str, value: Any, device: int | None = None) -> DeviceArray:
+    interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} has a mask, which would be ignored")
+    address, read_only = interface["data"]
+    if read_only and name == "out":
+        raise ValueError("out is read-only; pass a writable array")
+    dtype = getattr(value, "dtype", None)  # no typestr names bfloat16
+    dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
+    if device is None:
+        device = driver.device_of(address) if address else driver.gpu(None).index
+    strides, stream = interface.get("strides"), interface.get("stream")
+    geometry = tuple(interface["shape"]), dtype, strides and tuple(strides)
+    # Numba names no stream for its default one either, which may hold work.
+    return DeviceArray(address, *geometry, device, stream or 0, value, is_bound=bool(stream))
+
+
 class _OnGpu(DeviceOrigin):
     name = "a device array"
+
+    def __init__(self, first: DeviceArray) -> None:
+        super().__init__(first.device, first.stream or 0)
+        self._first, self.stream_owner = first, getattr(first.owner, "stream", None)
 
     def owns(self, value: Any) -> bool:
         return hasattr(value, "__cuda_array_interface__")
 
     def view(self, name: str, value: Any) -> DeviceArray:
-        interface = value.__cuda_array_interface__
-        if interface.get("mask") is not None:
-            raise TypeError(f"{name} has a mask, which would be ignored")
-        address, read_only = interface["data"]
-        if read_only and name == "out":
-            raise ValueError("out is read-only; pass a writable array")
-        dtype = np.dtype(getattr(value, "dtype", interface["typestr"]))  # no typestr is bfloat16's
-        strides = interface.get("strides")
-        device = driver.device_of(address) if address else driver.gpu(None).index
-        geometry = tuple(interface["shape"]), dtype, strides and tuple(strides)
-        # Numba gives None for its default stream too.
-        return DeviceArray(address, *geometry, device, interface.get("stream") or 0, value)
+        is_known = value is self._first.owner and name != "out"
+        return self._first if is_known else _described(name, value)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        cuda = _numba()
+        cuda, stream = _numba(), 0
         with driver.gpu(self.device):
-            stream = cuda.external_stream(self.stream) if self.stream else 0
-            return self.view("out", cuda.device_array(shape, dtype, stream=stream))
+            if self.stream:
+                stream = wrapper = cuda.external_stream(self.stream)
+                wrapper.owner = self.stream_owner  # the result goes on using it
+            return _described("out", cuda.device_array(shape, dtype, stream=stream), self.device)
 
 
 def _numba() -> Any:
@@ -43,5 +56,4 @@ def _numba() -> Any:
 
 
 def origin_of(name: str, array: Any) -> Origin:
-    view = _OnGpu(0, 0).view(name, array)
-    return _OnGpu(view.device, view.stream or 0)
+    return _OnGpu(_described(name, array))

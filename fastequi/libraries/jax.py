@@ -37,8 +37,8 @@ class _OnGpu(DeviceOrigin):
 
     name = "a JAX array"
 
-    def __init__(self, placement: Any) -> None:
-        super().__init__(placement.local_hardware_id, _PER_THREAD_STREAM)
+    def __init__(self, placement: Any, index: int) -> None:
+        super().__init__(index, _PER_THREAD_STREAM)
         self._placement = placement
 
     def view(self, name: str, value: Any) -> DeviceArray:
@@ -72,12 +72,13 @@ def origin_of(name: str, array: Any) -> Origin:
     if not isinstance(array, jax.Array):
         return Origin()
     device = min(array.devices(), key=lambda device: device.id)
-    if _is_cuda(device):
+    if (index := _cuda_index(device)) is not None:
         if len(array.devices()) > 1:
             raise ValueError(f"{name} is sharded over several GPUs; pass one of its shards")
-        return _OnGpu(device)
+        return _OnGpu(device, index)
     return _OnHost(device if array.committed or device.platform != "cpu" else None)
 
 
-def _is_cuda(device: Any) -> bool:
-    return bool(device.platform == "gpu" and "cuda" in device.client.platform_version)
+def _cuda_index(device: Any) -> int | None:
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version
+    return device.local_hardware_id if is_cuda else None

@@ -39,6 +39,10 @@ class _OnHost(Origin):
 _ON_HOST = _OnHost(False), _OnHost(True)
 
 
+def _lend(array: DeviceArray, stream: int) -> None:
+    array.owner.record_stream(_wrapped(stream, array.device))
+
+
 class _OnGpu(DeviceOrigin):
     name = "a PyTorch tensor on the GPU"
 
@@ -49,7 +53,9 @@ class _OnGpu(DeviceOrigin):
         dtype = dtypes.of_torch("x", tensor.dtype)
         strides = _in_bytes(tensor.stride(), dtype.itemsize)
         place = tensor.get_device(), self.current_stream
-        return DeviceArray(tensor.data_ptr(), tuple(tensor.shape), dtype, strides, *place, tensor)
+        return DeviceArray(
+            tensor.data_ptr(), tuple(tensor.shape), dtype, strides, *place, tensor, _lend
+        )
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         is_last = self.channels_last and len(shape) == 4

@@ -139,20 +139,26 @@ def most_shared_bytes(style: Style, tile: Tile, size: int) -> int:
     return (tight.cells + slack) * size + 8 * (tight.rows + _LOADS_IN_FLIGHT) + 2 * VECTOR_BYTES
 
 
+class Sharing(NamedTuple):
+    chunk: int  # lines that a thread copies at one position, with all their loads in flight
+    turns: int
+
+    @property
+    def cost(self) -> int:
+        return self.turns * (self.chunk + _LINE_SETUP)
+
+
 @functools.lru_cache(4096)
-def sharing(length: int, lines: int, threads: int) -> tuple[int, int]:
-    """How threads copy some lines: the lines in a thread's turn, and its loads in all."""
-
-    def loads(chunk: int) -> int:
-        return -(-length * -(-lines // chunk) // threads) * (chunk + _LINE_SETUP)
-
-    chunk = min(range(1, min(lines, _LOADS_IN_FLIGHT) + 1), key=loads)
-    return chunk, loads(chunk)
+def sharing(length: int, lines: int, threads: int) -> Sharing:
+    """The cheapest way for a block's threads to copy some lines."""
+    chunks = range(1, min(lines, _LOADS_IN_FLIGHT) + 1)
+    ways = (Sharing(chunk, -(-length * -(-lines // chunk) // threads)) for chunk in chunks)
+    return min(ways, key=lambda way: way.cost)
 
 
 def _turns(length: int, lines: int, threads: int) -> Iterator[tuple[Value, list[Value]]]:
     """A position along the lines, and the lines where this thread copies it."""
-    chunk = sharing(length, lines, threads)[0]
+    chunk = sharing(length, lines, threads).chunk
     for turn in loop(thread_index(), length * -(-lines // chunk), threads):
         position, number = split(turn, length)
         yield position, [number * chunk + line for line in range(chunk)]
@@ -183,10 +189,9 @@ class _Block:
     def list_rows(self, start: Taps) -> None:
         rows, index = self.style.rows, self.images.index
         top = self.first.strips * rows.stride + start.rows * rows.dilation
-        chunk = sharing(
-            self.layout.planes * self.layout.columns, self.layout.rows, self.tile.threads
-        )[0]
-        for row in loop(thread_index(), -(-self.layout.rows // chunk) * chunk, self.tile.threads):
+        layout, threads = self.layout, self.tile.threads
+        chunk = sharing(layout.planes * layout.columns, layout.rows, threads).chunk
+        for row in loop(thread_index(), -(-layout.rows // chunk) * chunk, threads):
             self.source_rows.store(row, self.images.row(top + index(row)))
 
     def stage_x(self, start: Taps) -> None:

@@ -10,22 +10,38 @@ from llvmlite import ir
 from numba import cuda
 
 from ..cpu.compiler import cache_folder, sources_digest
-from ..trace import F32, I32, I64, call, tracing
+from ..trace import I32, I64, call, tracing
 from .block import VECTOR_BYTES, Kernel
 
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
+_REGISTERS = {"f32": "f", "f64": "d", "i32": "r", "i64": "l"}
+# NVVM lacks most of these, and would turn fma(a, 1, c) into a sum that may fuse with a product.
+_INTRINSICS = {
+    "fma": "fma.rn",
+    "fabs": "abs",
+    "rint": "cvt.rni.{}",
+    "sqrt": "sqrt.rn",
+    "smax": "max",
+    "smin": "min",
+}
+
+
+def _inline(into: ir.IRBuilder, result: ir.Type, instruction: str, *operands: ir.Value) -> ir.Value:
+    types = [operand.type for operand in operands]
+    places = ", ".join(f"${i}" for i in range(len(types) + 1))
+    registers = ",".join(_REGISTERS[value_type.intrinsic_name] for value_type in (result, *types))
+    signature = ir.FunctionType(result, types)
+    value = into.asm(signature, f"{instruction} {places};", f"={registers}", operands, False)
+    value.attributes.add("readnone")  # so that equal ones are shared
+    return value
 
 
 def _as_written(instruction: str) -> Callable[..., ir.Value]:
+    """Inline PTX for an instruction whose operands and result share one type."""
+
     def emit(self: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
-        real = operands[0].type
-        suffix, register = ("f32", "f") if real == F32 else ("f64", "d")
-        places = ", ".join(f"${i}" for i in range(len(operands) + 1))
-        signature = ir.FunctionType(real, [real] * len(operands))
-        constraints = f"={register}" + f",{register}" * len(operands)
-        return self.asm(
-            signature, f"{instruction}.{suffix} {places};", constraints, operands, False
-        )
+        suffix = operands[0].type.intrinsic_name.replace("i", "s")
+        return _inline(self, operands[0].type, f"{instruction.format(suffix)}.{suffix}", *operands)
 
     return emit
 
@@ -40,6 +56,12 @@ class PtxBuilder(ir.IRBuilder):
     # NVVM and ptxas both fuse a * b + c, unless the instructions name their rounding.
     fadd, fsub, fmul = _as_written("add.rn"), _as_written("sub.rn"), _as_written("mul.rn")
     fneg = _as_written("neg")  # NVVM's dialect of LLVM has no such instruction
+
+    def call(self, function: Any, operands: Any, *rest: Any, **keywords: Any) -> ir.Value:
+        family, _, name = getattr(function, "name", "").rpartition(".")[0].partition(".")
+        if family == "llvm" and name in _INTRINSICS:
+            return _as_written(_INTRINSICS[name])(self, *operands)
+        return super().call(function, operands, *rest, **keywords)
 
     def thread_index(self) -> ir.Value:
         return call("llvm.nvvm.read.ptx.sreg.tid.x", I32)
@@ -63,10 +85,7 @@ class PtxBuilder(ir.IRBuilder):
 
     def multiply_add_wide(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         # NVVM would widen the factors first, and spend five instructions.
-        signature, text = ir.FunctionType(I64, [I32, I32, I64]), "mad.wide.s32 $0, $1, $2, $3;"
-        result = self.asm(signature, text, "=l,r,r,l", [a, b, c], False)
-        result.attributes.add("readnone")  # so that equal ones are shared
-        return result
+        return _inline(self, I64, "mad.wide.s32", a, b, c)
 
     def jitted(self, function: Callable[..., int], *arguments: ir.Value) -> ir.Value:
         signature = cuda.int64(*[cuda.int64] * len(arguments))

@@ -29,7 +29,7 @@ class Taps(NamedTuple):
     rows: Any
 
     @property
-    def count(self) -> Any:  # type: ignore[override]
+    def count(self) -> Any:
         return self.channels * self.columns * self.rows
 
 
@@ -76,7 +76,7 @@ class Stages(NamedTuple):
         ends = (end.columns >= whole.columns) & split(end.channels, partial.channels)[0].equals(0)
         if partial.columns < whole.columns:
             ends |= split(end.columns, partial.columns)[0].equals(0)
-        return ends & (end.rows >= whole.rows)  # type: ignore[no-any-return]
+        return ends & (end.rows >= whole.rows)
 
 
 class Sums:

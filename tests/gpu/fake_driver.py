@@ -78,7 +78,7 @@ class FakeDriver:
             try:
                 result = function(*arguments)
             except _Refused as refusal:
-                return (Status[f"CUDA_ERROR_{refusal}"], None)
+                return (Status[f"CUDA_ERROR_{refusal}"],)
             return (Status.CUDA_SUCCESS,) + (() if result is None else (result,))
 
         return call
@@ -198,6 +198,7 @@ class FakeDriver:
 
     def _cuMemFree(self, address):
         self._unsafe_in_capture()
+        self._owner(address)
         del self.memory[address]
 
     def _cuMemAllocFromPoolAsync(self, size, pool, stream):

@@ -1,0 +1,239 @@
+"""The host's side of a GPU call: devices, kinds of array, streams, graphs and memory."""
+
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from fake_driver import Status
+from fake_libraries import FAKES, FakeArray, FakeStream, real_library
+from support import assert_same, noise, run_python
+
+import fastequi as fe
+from fastequi.cuda import driver
+
+rng = np.random.default_rng(0)
+X, W, B = noise(rng, (2, 3, 6, 7)), noise(rng, (3, 3, 3, 3)), noise(rng, (3,))
+OPTIONS = {"padding_mode": "circular"}
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return fe.conv2d(X, W, B, **OPTIONS)
+
+
+@pytest.fixture
+def layer():
+    return fe.Conv2d(W, B, **OPTIONS)
+
+
+@pytest.fixture
+def library(request, _driver, monkeypatch):
+    if _driver is None:
+        return real_library(request.param)
+    if request.param in ("torch", "jax"):
+        pytest.importorskip(request.param)
+    return FAKES[request.param](monkeypatch, _driver)
+
+
+def libraries(*names):
+    return pytest.mark.parametrize("library", names or FAKES, indirect=True)
+
+
+def streams(fake, name):
+    place = {"cuLaunchKernel": 9, "cuEventRecord": 2, "cuStreamWaitEvent": 1}[name]
+    return [call[place] for call in fake.calls if call[0] == name]
+
+
+@libraries()
+def test_same_kind_comes_back(library, layer, expected, to_host):
+    x, weight, bias = map(library.array, (X, W, B))
+    for y in (
+        layer(x),
+        fe.conv2d(x, weight, bias, **OPTIONS),
+        fe.conv2d(x, W, B, device="cuda", **OPTIONS),
+        fe.conv2d(x, weight, bias, device="cpu", **OPTIONS),
+        fe.Conv2d(weight, bias, device="auto", **OPTIONS)(x),
+    ):
+        assert isinstance(y, library.kind)
+        assert_same(to_host(y), expected)
+    for device in ("cuda", "cpu"):
+        assert_same(fe.conv2d(X, weight, bias, device=device, **OPTIONS), expected)
+
+
+@libraries("torch", "cupy", "numba")
+def test_out_is_returned_and_may_be_x(library, layer, expected, to_host):
+    x, out = library.array(X), library.array(np.full_like(X, np.nan))
+    plan = fe.Conv2d(W, B, device="cuda", **OPTIONS).plan(X.shape, X.dtype)
+    assert plan(x, out) is out and layer(x, x) is x
+    assert_same(to_host(out), expected)
+    assert_same(to_host(x), expected)
+    with pytest.raises(ValueError, match="overlaps"):
+        plan(x, x)
+    with pytest.raises(ValueError, match="plan is for the CPU"):
+        layer.plan(X.shape, X.dtype)(x, out)
+    with pytest.raises(TypeError, match="out must be"):
+        layer(x, X.copy())
+
+
+@libraries("jax")
+def test_jax_gets_its_own_type_for_a_float64_result(library, to_host):
+    x = np.arange(42, dtype="i4").reshape(6, 7)
+    assert_same(to_host(fe.conv2d(library.array(x), [[2]])), 2 * x.astype("f4"))
+    with pytest.raises(TypeError, match="immutable"):
+        fe.conv2d(library.array(x), [[2]], out=library.array(x))
+
+
+@libraries("torch")
+def test_channels_last_tensor(fake, library, layer, expected, to_host):
+    import torch
+
+    y = layer(library.array(X, memory_format=torch.channels_last))
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert_same(to_host(y), expected)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_views_on_the_device(to_device, to_host, expected, device):
+    wide = np.zeros((2, 3, 6, 14), "f4")
+    x, out = to_device(np.repeat(X, 2, -1)), to_device(wide)
+    fe.conv2d(x[:, :, :, 1::2], W, B, device=device, out=out[:, :, :, ::2], **OPTIONS)
+    wide[..., ::2] = expected
+    assert_same(to_host(out), wide)
+
+
+def test_views_on_the_host(expected):
+    x, out = X[:, :, ::-1].copy()[:, :, ::-1], np.zeros((7, 6, 3, 4), ">f4").T
+    fe.conv2d(x, np.asfortranarray(W), B.tolist(), device="cuda", out=out[::2], **OPTIONS)
+    assert np.array_equal(out[::2], expected) and not out[1::2].any()
+    x = np.broadcast_to(X[0, 0, :3, :1], (3, 5, 3, 3))
+    assert_same(*(fe.conv2d(x, W, layout="NHWC", device=device) for device in ("cuda", "cpu")))
+
+
+def test_empty_batch(layer, to_device):
+    assert layer(to_device(X[:0])).shape == fe.conv2d(X[:0], W, device="cuda", **OPTIONS).shape
+
+
+@libraries("torch", "cupy", "numba")
+def test_layer_call_is_one_launch_on_the_current_stream(fake, library, layer):
+    with library.using(77):
+        x = library.array(X)
+        layer(x)
+        fake.calls.clear()
+        layer(x)
+    work = [name for name in fake.names() if not name.startswith(("cuCtx", "cuPointer"))]
+    assert work == ["cuLaunchKernel"] and streams(fake, "cuLaunchKernel") == [77]
+
+
+@libraries("torch", "cupy")
+def test_given_stream_waits_for_the_current_one_and_owns_the_result(fake, library, layer):
+    with library.using(77):
+        x = library.array(X)
+        layer(x)
+        fake.calls.clear()
+        layer(x, stream=FakeStream(88))
+    assert set(streams(fake, "cuEventRecord")) == {77}
+    assert set(streams(fake, "cuStreamWaitEvent")) == set(streams(fake, "cuLaunchKernel")) == {88}
+    assert fake.names().index("cuStreamWaitEvent") < fake.names().index("cuLaunchKernel")
+    assert library.allocated_on[-1] == 88 and "cuStreamSynchronize" not in fake.names()
+    assert set(getattr(library, "lent", [88])) == {88}
+
+
+def test_out_that_has_its_own_stream_waits_for_the_result(fake, layer):
+    x, out = FakeArray.of(fake, X, stream=77), FakeArray.of(fake, X, stream=88)
+    assert layer(x).stream == 77
+    fake.calls.clear()
+    layer(x, out)
+    assert streams(fake, "cuEventRecord") == [88, 77]
+    assert streams(fake, "cuStreamWaitEvent") == [77, 88]
+
+
+@libraries("torch")
+def test_graph_capture_even_of_a_first_call(fake, library, layer, expected, to_host):
+    x, weight, bias = map(library.array, (np.zeros_like(X), W, B))
+    with library.using(77), fake.capture(77) as replay:
+        results = layer(x), fe.conv2d(x, weight, bias, **OPTIONS)
+        with pytest.raises(RuntimeError, match="cannot capture"):
+            fe.conv2d(x, W)
+    x.copy_(library.array(X))
+    replay()
+    for y in results:
+        assert_same(to_host(y), expected)
+
+
+@libraries("torch", "cupy", "numba")
+def test_second_gpu(fake, library, layer, expected, to_host):
+    x = library.array(X, device=1)
+    assert_same(to_host(layer(x)), expected)
+    with pytest.raises(ValueError, match="x is on cuda:1"):
+        fe.conv2d(x, W, device="cuda:0")
+    with pytest.raises(ValueError, match="one device"):
+        fe.conv2d(x, library.array(W, device=0))
+
+
+def test_nothing_leaks(fake, to_device):
+    x = to_device(X)
+    gc.collect()
+    before = set(fake.memory)
+    layer = fe.Conv2d(W, B, device="cuda", **OPTIONS)
+    layer(X), layer(X[:1]), fe.conv2d(X, W, B, device="cuda", **OPTIONS)
+    with pytest.raises(ValueError, match="one device"):
+        fe.conv2d(X, FakeArray(x.host), device="cuda:1", **OPTIONS)
+    assert len(set(fake.memory) - before) == 1  # the layer's weights, for both sizes
+    del layer
+    gc.collect()
+    assert set(fake.memory) == before and fake.cuCtxGetCurrent()[1] == 0
+
+
+def test_layer_is_shared_by_threads_and_pickles(expected):
+    layer = fe.Conv2d(W, B, device="cuda", **OPTIONS)
+    with ThreadPoolExecutor(4) as pool:
+        for shift, y in enumerate(pool.map(lambda i: layer(np.roll(X, i, -1)), range(8))):
+            assert_same(y, np.roll(expected, shift, -1))
+    assert_same(pickle.loads(pickle.dumps(layer))(X), expected)
+
+
+def test_auto_goes_only_where_the_work_repays_the_copies(fake, monkeypatch):
+    monkeypatch.setattr(driver.gpu(0), "multiprocessors", 132)
+    light = fe.Conv2d(W[0, 0], device="auto").plan((2000, 2000), "f4")
+    assert "auto: the work would not repay" in str(light)
+    monkeypatch.setattr(fake, "_run", lambda *launch: None, raising=False)
+    heavy = fe.Conv2d(np.ones((64, 64, 5, 5)), device="auto").plan((8, 64, 56, 56), "f4")
+    assert "cuda:0 (Emulated), auto: an estimated" in str(heavy)
+
+
+def test_bad_arguments(fake):
+    x = FakeArray.of(fake, X)
+    with pytest.raises(RuntimeError, match="there is no cuda:2"):
+        fe.conv2d(X, W, device="cuda:2")
+    with pytest.raises(TypeError, match="stream must be"):
+        fe.conv2d(x, W, stream="fast")
+    with pytest.raises(ValueError, match="needs a GPU"):
+        fe.conv2d(X, W, stream=7)
+    with pytest.raises(ValueError, match="not aligned"):
+        fe.conv2d(FakeArray(x.host.reshape(-1).view("u1")[1:37].view("f4").reshape(3, 3)), W[0, 0])
+    assert "cuLaunchKernel" not in fake.names()
+
+
+def test_driver_failures_are_named(fake, monkeypatch):
+    with driver.gpu(0), pytest.raises(MemoryError, match="OUT_OF_MEMORY"):
+        driver.gpu(0).borrow(2**40, 0)
+    monkeypatch.setattr(fake, "cuInit", lambda _: (Status.CUDA_ERROR_NO_DEVICE,), raising=False)
+    driver.api.cache_clear()
+    assert not fe.cuda_available()
+    with pytest.raises(RuntimeError, match="no usable GPU .CUDA_ERROR_NO_DEVICE"):
+        fe.conv2d(X, W[:1], device="cuda")
+
+
+def test_cuda_is_untouched_until_asked_for_and_a_missing_extra_is_named():
+    script = """
+        import sys, pytest, fastequi as fe
+        fe.conv2d([[1.0]], [[1.0]], device="auto")
+        assert not {"cuda.bindings", "numba.cuda"} & sys.modules.keys()
+        sys.modules["cuda"] = None
+        assert not fe.cuda_available()
+        with pytest.raises(RuntimeError, match=r"pip install .fastequi.cuda"):
+            fe.conv2d([[1.0]], [[1.0]], device="cuda")
+    """
+    run_python(script)

@@ -1,0 +1,109 @@
+"""Each kind of kernel compiles and assembles for real GPUs, and rounds only as written."""
+
+import inspect
+import re
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import pytest
+from fake_driver import FakeDriver
+from support import ACTIVATIONS
+
+import fastequi as fe
+from fastequi.cuda import driver
+
+pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
+from cuda.core import Linker, LinkerOptions, ObjectCode
+
+from fastequi.kernels.cuda import copy, ptx
+from fastequi.kernels.cuda.block import load, store, traced_kernel
+from fastequi.kernels.trace import F32
+
+# x, weight, x's type, options
+CASES = {
+    "dense": ((32, 64, 56, 56), (64, 64, 3, 3), "f4", {"padding": 1, "activation": "relu"}),
+    "dense_f64": ((32, 64, 56, 56), (64, 64, 3, 3), "f8", {"padding_mode": "circular"}),
+    "pointwise": ((32, 256, 56, 56), (64, 256, 1, 1), ml_dtypes.bfloat16, {}),
+    "dense_nhwc": ((32, 56, 56, 64), (64, 64, 3, 3), "f2", {"padding": 1, "layout": "NHWC"}),
+    "stem": ((32, 3, 224, 224), (64, 3, 7, 7), "u1", {"padding": 3, "stride": 2}),
+    "depthwise": ((32, 96, 56, 56), (7, 7), "f4", {"padding_mode": ("symmetric", "replicate")}),
+    "photo": ((720, 1280, 3), (5, 5), "u1", {"padding_mode": "reflect", "layout": "NHWC", "dtype": "u1"}),
+    "large": ((1024, 1024), (63, 63), "f4", {"padding": "same"}),
+    "complex": ((512, 512), (3, 3), ">c8", {"padding_mode": "constant", "fill": 1j}),
+    "integers": ((64, 64), (1, 2), "u8", {"dtype": "i8"}),
+    "huge": ((70_000, 70_000), (3, 3), "?", {"padding_mode": "circular", "dtype": "f2"}),
+    **{name: ((64, 64), (1, 1), "f4", {"activation": name}) for name in ACTIVATIONS[1:]},
+    "gelu_f64": ((64, 64), (1, 1), "f8", {"activation": "gelu"}),
+}  # fmt: skip
+USES_FLOAT64 = {"dense_f64", "large", "integers", "gelu_f64"}
+
+
+def check_compiles(kernel, capability, uses_float64):
+    text = ptx.to_ptx(kernel, capability)
+    entry = text.partition(".entry")[2].partition(")")[0]
+    assert re.findall(r"\.param (\S+)", entry) == [".u64"] * (kernel.words + 1)  # as `Launch` sends
+    assert not re.search(r"\.ftz|\.approx|\.full|\.local|\bcall\b", text)
+    assert not re.search(r"\b(add|sub|mul|mad|div)\.f(32|64)", text)  # ptxas may fuse these
+    assert uses_float64 or ".f64" not in text
+
+    options = LinkerOptions(
+        arch="sm_{}{}".format(*capability), ptxas_options="-v", verbose=True, no_cache=True
+    )
+    linker = Linker(ObjectCode.from_ptx(text.encode()), options=options)
+    linker.link("cubin")
+    assert " 0 bytes spill stores" in linker.get_info_log()
+    return text
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_convolution(fake, monkeypatch, name, capability):
+    x, weight, dtype, options = CASES[name]
+    monkeypatch.setattr(driver.gpu(0), "multiprocessors", 132)
+    monkeypatch.setattr(driver.gpu(0), "_functions", {})
+    monkeypatch.setattr(fake, "_run", lambda *launch: None, raising=False)
+    fe.Conv2d(np.ones(weight, "f4"), 1.0, device="cuda", **options).plan(x, dtype)
+    convolve, pack = driver.gpu(0)._functions
+    check_compiles(convolve, capability, name in USES_FLOAT64)
+    if name in ("complex", "large"):
+        check_compiles(pack, capability, True)
+
+
+class Pair(NamedTuple):
+    x: int
+    out: int
+
+
+def test_a_product_and_a_sum_are_not_fused():
+    @traced_kernel(Pair)
+    def multiply_then_add(arguments, block):
+        value = load(arguments.x, F32)
+        store(arguments.out, value * value + value)
+
+    text = check_compiles(multiply_then_add(threads=32), (9, 0), False)
+    assert "mul.rn.f32" in text and "add.rn.f32" in text and "fma" not in text
+
+
+def test_machine_code_is_kept_and_a_damaged_copy_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(ptx, "cache_folder", lambda: str(tmp_path))
+    kernel = copy.copy(4, 1, threads=copy.THREADS)
+    name, cubin = ptx.machine_code(kernel, (9, 0))
+    assert cubin.startswith(b"\x7fELF") and name in cubin
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    rebuilt = ptx.machine_code(kernel, (9, 0))
+    assert len(rebuilt[1]) == len(cubin)
+    monkeypatch.setattr(ptx, "to_ptx", None)
+    assert ptx.machine_code(kernel, (9, 0)) == rebuilt
+
+
+def test_the_stand_in_driver_has_the_real_ones_interface():
+    from cuda.bindings import driver as real
+
+    for name, member in vars(FakeDriver).items():
+        if name.startswith("CU") and inspect.isclass(member):
+            assert set(getattr(member, "__members__", [])) <= set(dir(getattr(real, name)))
+        elif name.startswith("_cu"):
+            count = len(inspect.signature(getattr(real, name[1:])).parameters)
+            inspect.signature(member).bind(*range(count + 1))
