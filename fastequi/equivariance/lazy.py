@@ -17,7 +17,10 @@ from . import operations
 from .operations import Describer, Input, Operation, run
 
 from dask import array as dask_array  # isort: skip (`chunked` says what to install)
-from dask.graph_manipulation import bind  # isort: skip
+from dask._task_spec import convert_legacy_graph  # isort: skip
+from dask.base import tokenize  # isort: skip
+from dask.highlevelgraph import HighLevelGraph  # isort: skip
+from dask.task_spec import DataNode, Task, TaskRef  # isort: skip
 
 
 def described(describer: Describer, x: Any, *arguments: Any) -> Operation:
@@ -96,8 +99,8 @@ def _pool_blocks(name: str, x: Any, device: str | None, dtype: Any) -> Any:
     return _map(function, x, dtype=dtype, chunks=_one_pixel_each(x))
 
 
-def _one_pixel_each(x: Any, columns: int = 1) -> Any:
-    return *x.chunks[:2], (1,) * x.numblocks[2], (columns,) * x.numblocks[3]
+def _one_pixel_each(x: Any) -> Any:
+    return *x.chunks[:2], (1,) * x.numblocks[2], (1,) * x.numblocks[3]
 
 
 def _pool_block(name: str, device: str | None, x: Any) -> Any:
@@ -115,20 +118,56 @@ def _joined(real: Array, imaginary: Array) -> Array:
 
 def _chunked_mean(x: Any, dtype: Any) -> Any:
     """The same bits as for the whole array, from two passes over its chunks."""
-    area, (images, channels) = math.prod(x.shape[2:]), x.chunks[:2]
+    area = math.prod(x.shape[2:])
 
-    def merged(stage: str, how: str, x: Any, *states: Any) -> Any:
-        function = functools.partial(_stage, stage, area)
-        parts = _map(function, x, *states, dtype=np.int64, chunks=_one_pixel_each(x, STATE_WORDS))
-        words = [getattr(parts[..., w::STATE_WORDS], how)((2, 3)) for w in range(STATE_WORDS)]
-        return dask_array.stack(words, -1)[:, :, None].rechunk({3: -1})
+    def states(stage: str, *operands: Any) -> Any:
+        """(images, channels, row chunks, column chunks, words)"""
+        return dask_array.blockwise(
+            functools.partial(_on_one_thread, _stage, stage, area),
+            "ncijw",
+            *operands,
+            new_axes={"w": STATE_WORDS} if stage == "peaks" else None,
+            adjust_chunks={"i": 1, "j": 1},
+            meta=np.empty((0,) * 5, np.int64),
+        )
 
-    peaks = merged("peaks", "max", x)
-    # The chunks are made again for the second pass, or all of them would wait in memory.
-    sums = merged("sums", "sum", bind(x, peaks), peaks)
-    state = dask_array.where(np.isin(range(STATE_WORDS), PEAKS), peaks, sums)
+    peaks = states("peaks", x, "ncij").max((2, 3))
+    sums = states("sums", _made_again(x, peaks), "ncij", peaks, "ncw").sum((2, 3))
+    state = dask_array.where(np.isin(range(STATE_WORDS), PEAKS), peaks, sums)[:, :, None]
     function = functools.partial(_conclude, area, x.dtype)
-    return _map(function, state, dtype=dtype, chunks=(images, channels, (1,), (1,)))
+    return _map(function, state, dtype=dtype, chunks=(*x.chunks[:2], (1,), (1,)))
+
+
+def _made_again(x: Any, after: Any) -> Any:
+    """`x` from tasks of its own that wait for `after`, so that no chunk waits in memory.
+
+    `dask.graph_manipulation.bind` is meant for this, but its copies read the original tasks.
+    """
+    token, nodes = tokenize(x, after), convert_legacy_graph(dict(x.__dask_graph__()))
+    name, gate = f"again-{token}", f"gate-{token}"
+    keys = {
+        key: (f"{name}-step", number)
+        for number, (key, node) in enumerate(nodes.items())
+        if not isinstance(node, DataNode)
+    }
+    graph: dict[Any, Any] = {
+        gate: Task(
+            gate, _first, None, *(TaskRef((after.name, *i)) for i in np.ndindex(after.numblocks))
+        )
+    }
+    for key, new in keys.items():
+        renamed = {old: keys[old] for old in nodes[key].dependencies if old in keys}
+        node = nodes[key].substitute(renamed, new)
+        graph[new] = node if renamed else Task(new, _first, node, TaskRef(gate))
+    for index in np.ndindex(x.numblocks):
+        key = (x.name, *index)
+        graph[name, *index] = Task((name, *index), _first, TaskRef(keys.get(key, key)))
+    layers = HighLevelGraph.from_collections(name, graph, [x, after])
+    return dask_array.Array(layers, name, x.chunks, meta=x._meta)
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
 
 
 @functools.lru_cache(64)
@@ -138,21 +177,22 @@ def _stage_job(stage: str, area: int, x: Spec) -> Any:
 
 
 def _run_stage(stage: str, area: int, x: Array, state: Array | None) -> tuple[Array, Array]:
-    """States are (images, channels, 1, words) here, and (1, words, images, channels) in a job."""
+    """States are (images, channels, words) here, and (1, words, images, channels) in a job."""
     states = np.zeros((1, STATE_WORDS, *x.shape[:2]), np.int64)
     if state is not None:
-        states[:] = state.transpose(2, 3, 0, 1)
+        states[0] = state.transpose(2, 0, 1)
     result = run(_stage_job(stage, area, Spec(x.shape, x.dtype, x.strides)), x, NUMPY, states)
-    return states.transpose(2, 3, 0, 1), result
+    return states[0].transpose(1, 2, 0), result
 
 
 def _stage(stage: str, area: int, x: Array, state: Array | None = None) -> Array:
-    return _run_stage(stage, area, np.asarray(x), state)[0]
+    state = None if state is None else state.reshape(*x.shape[:2], STATE_WORDS)
+    return _run_stage(stage, area, np.asarray(x), state)[0][:, :, None, None]
 
 
 def _conclude(area: int, dtype: Any, state: Array) -> Array:
     unread = np.empty((*state.shape[:2], 1, 1), dtype)
-    return _run_stage("conclude", area, unread, state)[1][..., None, None]
+    return _run_stage("conclude", area, unread, state[:, :, 0])[1][..., None, None]
 
 
 def resample(function: Callable[..., Any], problem: Problem, x: Any, phases: Any) -> Any:
