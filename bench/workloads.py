@@ -139,11 +139,11 @@ class Workload:
         windows = windows[:, :: self.strides[0], :: self.strides[1]][:, rows[:, None], columns]
         batch = windows.reshape(self.x[1], -1, *self.spans).swapaxes(0, 1)
         options = self.options | {"padding": 0, "layout": "NCHW"}
-        wanted = reference.conv2d(batch, weight, bias, **options).reshape(4, 4, -1)
         sums = reference.conv2d(batch, weight, bias, **options | {"activation": None})
+        wanted = reference.conv2d(sums, [[1]], activation=self.activation, layout="NCHW")
         got = np.moveaxis(y[-1][:, rows[:, None], columns], 0, -1)
         scale = np.sqrt(np.mean(abs(sums).astype(float) ** 2)) or 1
-        return float(abs(got - wanted).max() / scale)
+        return float(abs(got - wanted.reshape(got.shape)).max() / scale)
 
 
 def _pair(value: Any) -> Pair:
