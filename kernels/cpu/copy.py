@@ -1,6 +1,7 @@
 """Move a block of up to four axes between any two layouts and formats."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from ..activations import ACTIVATIONS
@@ -8,9 +9,10 @@ from ..formats import convert, float_format, stored_type
 from ..trace import FLOATS, Value, branches, constant, loop, minimum, select, shuffle, when
 from . import target
 from .compiler import traced_routine
-from .memory import broadcast, load, store, transpose
+from .memory import broadcast, load, opaque, store, transpose
 
 _VECTOR_STEPS = (1, 0, 2, 3, 4)  # contiguous, one value, and what strides and RGB(A) make
+_ABREAST = 4
 
 
 class Axes(NamedTuple):
@@ -112,20 +114,17 @@ def _transposing(
     for i in loop(0, across.count, lanes):
         for j in loop(0, along.count, lanes):
             tall, wide = across.count - i, along.count - j
-            first_in = source + i * across.source + j * along.source
-            first_out = target + i * across.target + j * along.target
-            rows = [
-                load(
-                    first_in + minimum(wide - 1, k) * along.source,
-                    stored_type(forms[0]),
-                    lanes,
-                    tall,
-                )
-                for k in range(lanes)
-            ]
-            for k, column in enumerate(transpose(rows)):
-                with when(tall > k):
-                    store(first_out + k * across.target, convert(column, *forms), wide)
+            at = source + i * across.source + j * along.source
+            rows = []
+            for k in range(1, lanes + 1):  # a short square repeats its last row
+                rows.append(load(at, stored_type(forms[0]), lanes, tall))
+                at = opaque(at + select(wide > k, along.source, 0))
+            at = target + i * across.target + j * along.target
+            with ExitStack() as nested:
+                for k, column in enumerate(transpose(rows)):
+                    nested.enter_context(when(tall > k))
+                    store(at, convert(column, *forms), wide)
+                    at = opaque(at + across.target)
 
 
 def _elementwise(
@@ -181,6 +180,10 @@ def activate(block: Activate, name: str, size: int, precision: int) -> None:
             _elementwise(axes, block.address, block.address, stored, change)
             continue
         for row, _ in _walk(outer, block.address, block.address):
-            for i, count in _vectors(inner.count, lanes):
-                values = load(row + i * size, FLOATS[size], lanes, count)
-                store(row + i * size, change(values), count)
+            # An activation is one long chain, so several vectors go through it side by side.
+            whole = inner.count & -(_ABREAST * lanes)
+            for at in loop(row, row + whole * size, _ABREAST * lanes * size):
+                store(at, change(load(at, FLOATS[size], _ABREAST * lanes)))
+            for i in loop(whole, inner.count, lanes):
+                values = load(row + i * size, FLOATS[size], lanes, inner.count - i)
+                store(row + i * size, change(values), inner.count - i)

@@ -19,6 +19,7 @@ from ..trace import (
     maximum,
     minimum,
     shuffle,
+    size_of,
     splat,
     vector_of,
 )
@@ -113,13 +114,27 @@ def count_lanes(conditions: Value, count: Value | None = None) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of vectors by swapping ever larger blocks across its diagonal."""
-    rows, lanes = list(rows), len(rows)
-    for block in (1 << level for level in range(lanes.bit_length() - 1)):
-        low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
-        high = [lane + block for lane in low]
-        for i in range(lanes):
-            if not i & block:
-                pair = rows[i], rows[i + block]
-                rows[i], rows[i + block] = shuffle(*pair, low), shuffle(*pair, high)
-    return rows
+    """Transpose a square of vectors: within 16-byte chunks, then the chunks.
+
+    Chips have one cheap instruction for each of these shuffles.
+    """
+    lanes = len(rows)
+    side = min(lanes, 16 // size_of(rows[0].element))
+    chunks = [range(start, start + side) for start in range(0, 2 * lanes, side)]
+    halves = slice(side // 2), slice(side // 2, side)
+    zips = [[i + b for c in chunks[: lanes // side] for i in c[h] for b in (0, lanes)] for h in halves]
+    unzips = [[i for chunk in chunks[parity::2] for i in chunk] for parity in (0, 1)]
+
+    def within(v: Sequence[Value]) -> Sequence[Value]:
+        for _ in range(side.bit_length() - 1):
+            v = [shuffle(v[j], v[j + side // 2], z) for j in range(side // 2) for z in zips]
+        return v
+
+    def between(v: Sequence[Value]) -> Sequence[Value]:
+        for _ in range(len(v).bit_length() - 1):
+            v = [shuffle(v[j], v[j + 1], u) for u in unzips for j in range(0, len(v), 2)]
+        return v
+
+    groups = [within(rows[start : start + side]) for start in range(0, lanes, side)]
+    columns = [between(same_row) for same_row in zip(*groups, strict=True)]
+    return [columns[i % side][i // side] for i in range(lanes)]
