@@ -44,6 +44,10 @@ class Options(NamedTuple):
     exact: bool
     device: str | None
 
+    def __eq__(self, other: Any) -> bool:
+        """These are cache keys: a fill of 1 + 0j makes the result complex where 1 does not."""
+        return tuple.__eq__(self, other) is True and type(self.fill) is type(other.fill)
+
 
 def parse_options(
     stride: PairLike = 1,

@@ -56,6 +56,13 @@ def test_the_table_of_types(rng, x, weight, options, result):
     assert_same(y, reference.conv2d(x, weight, **options))
 
 
+@pytest.mark.parametrize("stride", [1, [1, 1]])
+def test_a_complex_fill_counts_after_an_equal_real_one(stride):
+    options = {"stride": stride, "padding_mode": "constant"}
+    results = [conv2d(IDENTITY, IDENTITY, fill=fill, **options) for fill in (1, 1 + 0j, 1)]
+    assert [y.dtype for y in results] == ["f4", "c8", "f4"]
+
+
 def test_integer_sums_are_exact_below_2_to_the_53():
     assert int(conv2d([[2**52, 2**51, 1]], [[1, 1, 1]])[0, 0]) == 2**52 + 2**51 + 1
 
