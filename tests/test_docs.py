@@ -1,4 +1,4 @@
-"""The examples in the docs run, and links lead somewhere. The porting recipes compare with peers."""
+"""The docs' examples run and their links lead somewhere. Porting recipes compare with the peers."""
 
 import re
 
