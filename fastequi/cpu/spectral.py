@@ -34,7 +34,7 @@ class _Side(NamedTuple):
     blocks: int
 
 
-def _sides(slide: Slide, unit: int) -> list[_Side]:
+def tile_sides(slide: Slide, unit: int) -> list[_Side]:
     """The tile sides worth trying: the shortest for each number of blocks."""
     sides: dict[int, _Side] = {}
     for cells in (size for size in transforms.SIZES if size % unit == 0 and size >= slide.taps):
@@ -70,7 +70,9 @@ class Fourier:
             problem.outputs, problem.out.shape.images, problem.groups, *problem.out.shape[2:]
         )
 
-        pairs = list(itertools.product(_sides(rows, 2 * self.lanes), _sides(columns, self.lanes)))
+        pairs = list(
+            itertools.product(tile_sides(rows, 2 * self.lanes), tile_sides(columns, self.lanes))
+        )
         areas = [r.cells * c.cells for r, c in pairs if r.cells * c.cells >= 2 * problem.area]
         tile_bytes = self.size * (
             2 * problem.inputs + self.parts + (problem.inputs * problem.outputs > 1)
@@ -138,20 +140,17 @@ class Fourier:
         assert self.choice is not None
         problem, tables, size, dtype = self.problem, Tables(), self.size, self.dtype
         (blocking, rows, columns), slides = self.choice, (problem.rows, problem.columns)
-        task, prepare, of_columns, forward, inverse, settler, column_tile, *_ = self.compile()
+        task, prepare, of_columns, _, _, settler, column_tile, *_ = self.compile()
         points = rows.cells // 2, columns.cells
-        strip_bytes = (columns.cells + 1) * POINT_BYTES
-        down, across = (
-            transforms.transform(tables, n, c, dtype) for n, c in zip(points, (1, 0), strict=True)
-        )
+        tile = transforms.tile(tables, points, dtype)
         kernels = Kernels(
-            tables.add(fourier.Tile(down, across, strip_bytes, forward, inverse)),
+            tables.add(tile),
             of_columns,
             problem.inputs,
             problem.rows.taps,
             problem.columns.taps,
             round_up(problem.groups * self.panels.group_bytes, LINE_BYTES),
-            points[0] // self.lanes * strip_bytes,
+            points[0] // self.lanes * tile.strip_bytes,
             not self.panels.weight_stride,
         )
 

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import DType
-from ..kernels.cpu.fourier import POINT_BYTES, RADICES, Pass, Transform
+from ..kernels.cpu import fourier
+from ..kernels.cpu.fourier import POINT_BYTES, RADICES, Pass, Tile, Transform
 from ..kernels.cpu.records import Tables
 
 SIZES = sorted(odd << power for odd in (1, 3, 5) for power in range(1, 14))
@@ -46,3 +47,10 @@ def transform(tables: Tables, points: int, quarter_turns: int, dtype: DType) -> 
         numerators = np.add.outer(numerators, denominator * np.arange(radix)).ravel()
         denominator *= radix
     return Transform(points, tables.add(passes), len(passes))
+
+
+def tile(tables: Tables, points: tuple[int, int], dtype: DType) -> Tile:
+    """For real tiles of twice `points[0]` rows."""
+    down, across = (transform(tables, n, c, dtype) for n, c in zip(points, (1, 0), strict=True))
+    routines = (fourier.transform(dtype.itemsize, inverse) for inverse in (False, True))
+    return Tile(down, across, (points[1] + 1) * POINT_BYTES, *routines)
