@@ -131,6 +131,19 @@ def test_thread_count_changes_no_bit(rng, weight, layout):
         assert_same(result[1], results[0][1])
 
 
+@pytest.mark.parametrize("trouble", [None, np.nan, 1e30])
+def test_large_kernels(rng, trouble):
+    x, y = noise(rng, (2, 2, 300, 290)), noise(rng, (2, 2, 276, 268))
+    if trouble:
+        x[0, 0, 0, 1] = trouble
+    gradient = conv2d_weight_grad(x, (2, 2, 25, 23), y, flip=True)[..., ::-1, ::-1]
+    for u, v in (0, 0), (0, 2), (24, 22), (7, 13):
+        expected = np.einsum("noij,ncij->oc", y.astype(float), x[..., u : u + 276, v : v + 268])
+        np.testing.assert_allclose(
+            gradient[..., u, v], expected, rtol=1e-5, atol=1e-3 if trouble else 3e-5
+        )
+
+
 def test_long_sums_stay_accurate():
     x = np.full((8, 1, 700, 700), 0.1, np.float32)
     for outputs in (1, 9):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import threads
+from ..arrays import c_strides
+from ..dtypes import DType
 from ..gradients.program import pointwise, real_shape
 from ..kernels.cpu import target, tiles
 from ..kernels.cpu.blocks import Extent, Grid
@@ -16,7 +18,7 @@ from ..kernels.cpu.dot_tile import MOST_TAPS, Steps, Walk, dot_tile
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
-from ..kernels.cpu.weight_grad import Factor, WeightGrad, weight_grad
+from ..kernels.cpu.weight_grad import Factor, Results, WeightGrad, weight_grad
 from ..problem import Problem
 from . import jobs, staging
 from .blocking import Blocking, ceil_div, round_up
@@ -33,7 +35,25 @@ def _evenly(total: int, most: int, unit: int = 1) -> int:
 class Sums(NamedTuple):
     splits: int
     run: Callable[[Any, Any, Any], None]  # of x, the output's gradient and the splits' sums
-    keep_alive: Tables
+    keep_alive: Any
+
+
+def results(problem: Problem) -> Results:
+    size, shape = problem.types.precision.itemsize, real_shape(problem)
+    strides, split = Axes(*c_strides(shape, size)), math.prod(shape) * size
+    if not problem.options.flip:
+        return Results(0, split, strides)
+    turned = strides._replace(rows=-strides.rows, columns=-strides.columns)
+    return Results((problem.area - 1) * size, split, turned)
+
+
+def grad_staging(
+    tables: Tables, problem: Problem, chunk: Extent, strides: Axes, staged: DType
+) -> int:
+    grad, types = problem.out, problem.types._replace(reads_complex=problem.out.dtype.kind == "c")
+    rows, columns = pointwise(grad.shape.rows), pointwise(grad.shape.columns)
+    lines = staging.dense_line(rows, chunk.rows), staging.dense_line(columns, chunk.columns)
+    return staging.staging(tables, grad, (rows, columns), lines, strides, types, staged)
 
 
 class _Scratch(NamedTuple):
@@ -56,7 +76,7 @@ class _Arrangement(ABC):
     pixel_bytes = 0
     reads_grad_in_place = False
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, most_splits: int) -> None:
         self.problem, self.size = problem, problem.types.precision.itemsize
         self.lanes, self.shape = target.lanes(self.size), real_shape(problem)
         self.outputs = self.shape.images // problem.groups
@@ -73,7 +93,7 @@ class _Arrangement(ABC):
         self.chunk_count = math.prod(map(ceil_div, self.pixels, self.chunk))
         most = min(
             self.chunk_count,
-            _MOST_SPLITS,
+            most_splits,
             math.prod(self.pixels) // self.split_pixels,
             _SPLIT_BYTES // (math.prod(self.shape) * self.size),
         )
@@ -158,15 +178,18 @@ class _Arrangement(ABC):
             + np.array(columns.tap_cells) * staged.columns
         )
         x = staging.staging(tables, problem.x, slides, self.lines, staged, problem.types, precision)
-        out = Axes(*(self.size * math.prod(self.shape[axis + 1 :]) for axis in range(4)))
-        flip = problem.options.flip
+        grad = (
+            0
+            if self.reads_grad_in_place
+            else grad_staging(tables, problem, self.chunk, scratch.grad, precision)
+        )
         details = WeightGrad(
             grid=grid,
             chunks=Grid(self.pixels, self.chunk),
             chunk_count=self.chunk_count,
             stage=stage(),
             x=Factor(x, 0, between),
-            grad=Factor(self.grad_staging(tables, scratch.grad), scratch.starts[0], scratch.grad),
+            grad=Factor(grad, scratch.starts[0], scratch.grad),
             pixels=scratch.starts[2],
             copy=staging.copier(precision),
             zero=tables.add([0]),
@@ -175,9 +198,7 @@ class _Arrangement(ABC):
             sums_strides=scratch.sums,
             kernel_rows=problem.rows.taps,
             kernel_columns=problem.columns.taps,
-            out=(problem.area - 1) * self.size * flip,
-            out_strides=out._replace(rows=-out.rows, columns=-out.columns) if flip else out,
-            split_stride=out.images * self.shape.images,
+            out=results(problem),
             **self.tile(tables, grid.block, between, scratch.grad, cells),
         )
         tasks = math.prod(map(ceil_div, *grid))
@@ -186,20 +207,6 @@ class _Arrangement(ABC):
             jobs.Work(weight_grad(self.size), details, tables, blocking, scratch.starts[3])
         )
         return Sums(self.splits, run, tables)
-
-    def grad_staging(self, tables: Tables, strides: Axes) -> int:
-        if self.reads_grad_in_place:
-            return 0
-        grad, types = self.problem.out, self.problem.types
-        rows, columns = pointwise(grad.shape.rows), pointwise(grad.shape.columns)
-        lines = (
-            staging.dense_line(rows, self.chunk.rows),
-            staging.dense_line(columns, self.chunk.columns),
-        )
-        types = types._replace(reads_complex=grad.dtype.kind == "c")
-        return staging.staging(
-            tables, grad, (rows, columns), lines, strides, types, types.precision
-        )
 
     @abstractmethod
     def reads_leftovers(self) -> bool:
@@ -316,8 +323,8 @@ class _DotTiles(_Arrangement):
         }
 
 
-def weight_sums(problem: Problem, available: int) -> Sums:
+def direct_sums(problem: Problem, available: int, most_splits: int = _MOST_SPLITS) -> Sums:
     """`problem.out` stands for the output's gradient."""
     outputs = real_shape(problem).images // problem.groups
     fills_vectors = 2 * outputs > target.lanes(problem.types.precision.itemsize) and outputs > 1
-    return (_OuterTiles if fills_vectors else _DotTiles)(problem).schedule(available)
+    return (_OuterTiles if fills_vectors else _DotTiles)(problem, most_splits).schedule(available)

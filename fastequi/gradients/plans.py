@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..arrays import dense_strides
-from ..cpu import weight_grad
+from ..cpu import weight_spectral
 from ..cpu.gradients import CpuProgram
 from ..cuda.work import named_gpu
 from ..kernels.cpu.copy import Axes
@@ -61,7 +61,7 @@ def weight_gradient(
     weight = _moved(weight, home is None, gpu)
     plan: Any
     if gpu is None:
-        program = reduction(problem, weight, lambda p: weight_grad.weight_sums(p, thread_count))
+        program = reduction(problem, weight, lambda p: weight_spectral.weight_sums(p, thread_count))
         plan = CpuProgram(program, None, options.device, thread_count)
     else:
         from ..cuda.gradients import GpuProgram

@@ -28,6 +28,19 @@ class Factor(NamedTuple):
     strides: Axes  # between neighbouring outputs' values
 
 
+class Results(NamedTuple):
+    """The splits' sums, one weight after another."""
+
+    start: int  # the offset of the first tap, which `flip` moves
+    split: int
+    strides: Axes
+
+
+def result_offset(results: Any, whole: Any, at: Any) -> Value:
+    place = at.groups * whole.outputs + at.outputs, at.rows, 0, 0
+    return results.start + at.images * results.split + offset(place, results.strides)
+
+
 class WeightGrad(NamedTuple):
     grid: Grid  # of outputs, splits as images, groups, and inputs as rows
     chunks: Grid  # of images, rows and columns
@@ -49,9 +62,7 @@ class WeightGrad(NamedTuple):
     sums_strides: Axes  # as a weight's axes
     kernel_rows: int
     kernel_columns: int
-    out: int  # the offset of the first tap, which `flip` moves
-    out_strides: Axes
-    split_stride: int
+    out: Results
 
 
 def _list_pixels(job: Any, table: Value, chunk: Any) -> None:
@@ -157,7 +168,6 @@ def weight_grad(task: Any, value_size: int) -> None:
 
     channels = size.groups * size.outputs
     add_lanes(sums, channels * job.vector_sums, value_size)
-    start = at.groups * whole.outputs + at.outputs, at.rows, 0, 0
-    to = task.out + job.out + at.images * job.split_stride + offset(start, job.out_strides)
+    to = task.out + result_offset(job.out, whole, at)
     shape = Axes(channels, size.rows, job.kernel_rows, job.kernel_columns)
-    call_routine(job.copy, Copy(shape, sums, job.sums_strides, to, job.out_strides))
+    call_routine(job.copy, Copy(shape, sums, job.sums_strides, to, job.out.strides))
