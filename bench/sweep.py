@@ -44,10 +44,12 @@ def _time_all(engine: str, works: list[Workload]) -> dict[str, float]:
     timing.keep_freed_memory()
     if engine == "ceiling":
         return {work.name: ceilings.least_seconds(work) for work in works}
-    times = {}
+    times, deadline = {}, time.perf_counter() + 1
     for work in works:
         try:
             times[work.name] = _seconds(engine, work)
+            while time.perf_counter() < deadline:  # new threads take a while to find their cores
+                times[work.name] = _seconds(engine, work)
         except engines.Unsupported:
             continue
         except Exception as error:

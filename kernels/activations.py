@@ -7,6 +7,7 @@ from .trace import F32, Value, fma, maximum, minimum, select
 
 # ln 2 in two parts; the first has so few bits that its multiples are exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+_SATURATED = 20.0  # 1 + exp(-2 * this) rounds to 1
 
 # Chebyshev fits, highest power first, of (a + 4) * exp(a*a / 2) * P(Z > a) in (a - 4) / (a + 4).
 _TAIL_32 = (
@@ -32,14 +33,13 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _underflow(x: Value) -> float:
-    """An exponent whose exponential rounds to zero."""
-    return -110.0 if x.element == F32 else -760.0
+    """Below this, an exponential rounds to zero."""
+    return -104.0 if x.element == F32 else -746.0
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
     """(p, a, b) with exp(x) = (1 + p) * a * b for x <= 0. Two powers of two reach subnormals."""
     mantissa, bias, degree = (23, 127, 7) if x.element == F32 else (52, 1023, 13)
-    x = maximum(x, _underflow(x))
     rounder = x.like(1.5 * 2.0**mantissa)
     shifted = fma(x, math.log2(math.e), rounder)
     whole = shifted - rounder
@@ -52,8 +52,9 @@ def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
 
 
 def _exp(x: Value) -> Value:
-    p, a, b = _exp_parts(x)
-    return fma(p, a, a) * b
+    underflows = x < _underflow(x)  # and getting to zero by way of subnormals is slow
+    p, a, b = _exp_parts(select(underflows, 0, x))
+    return select(underflows, 0, fma(p, a, a) * b)
 
 
 def relu(x: Value, slope: Value) -> Value:
@@ -65,12 +66,12 @@ def leaky_relu(x: Value, slope: Value) -> Value:
 
 
 def sigmoid(x: Value, slope: Value) -> Value:
-    small = _exp(-abs(x))
+    small = _exp(-abs(minimum(x, 2 * _SATURATED)))
     return select(x < 0, small, 1) / (small + 1)
 
 
 def tanh(x: Value, slope: Value) -> Value:
-    p, a, b = _exp_parts(abs(x) * -2)
+    p, a, b = _exp_parts(minimum(abs(x), _SATURATED) * -2)
     expm1 = fma(p, a * b, fma(a, b, -1))
     size = abs(expm1 / (expm1 + 2))
     return select(x < 0, -size, size)
@@ -82,7 +83,7 @@ def silu(x: Value, slope: Value) -> Value:
 
 def gelu(x: Value, slope: Value) -> Value:
     limit, tail = (15.0, _TAIL_32) if x.element == F32 else (39.0, _TAIL_64)
-    a = minimum(abs(x), limit)
+    a = minimum(abs(minimum(x, _SATURATED / 2)), limit)
     scale = a.like(1) / (a + 4)
     factor, bell = _polynomial((a - 4) * scale, tail) * scale, _exp(a * a * -0.5)
     return select(x < 0, -a * factor * bell, x * fma(-factor, bell, 1))

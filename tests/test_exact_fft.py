@@ -78,7 +78,9 @@ def test_hostile_data(each_algorithm, rng, image, kernel):
     x, weight = IMAGES[image](rng).astype(np.float32), KERNELS[kernel](rng)
     _check(each_algorithm, x, weight, padding_mode="reflect")
     x = np.stack([x, np.roll(x, 9, 0)])
-    _check(each_algorithm, x, np.stack([weight, weight[::-1]])[None], 1e-3, stride=(1, 2), padding=5)
+    _check(
+        each_algorithm, x, np.stack([weight, weight[::-1]])[None], 1e-3, stride=(1, 2), padding=5
+    )
 
 
 @pytest.mark.parametrize("side", [size for size in transforms.SIZES if 32 <= size <= 640])

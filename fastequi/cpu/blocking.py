@@ -1,12 +1,13 @@
 """Choose the block of output that one task computes."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .. import threads
 from ..kernels.cpu.blocks import Extent
-from ..kernels.cpu.target import L2_BYTES
+from ..kernels.cpu.target import L1_BYTES, L2_BYTES
 
 _TASK_CYCLES = 300
 _PATIENCE = 3  # splits that bring nothing before the search ends
@@ -51,21 +52,26 @@ def choose_blocks(
     A block's sides are multiples of `grain`, or whole. `cost` prices one block on one thread, and
     scratch beyond the second-level cache slows it in proportion.
     """
+    cost = functools.cache(cost)
     is_empty = whole.images == 0
     whole = whole._replace(images=max(whole.images, 1))
     workers = threads.worthwhile(cost(whole).cycles, available)
+
+    def grains(extent: Extent) -> int:
+        return math.prod(map(ceil_div, extent, grain))
 
     def judge(block: Extent) -> Blocking:
         cycles, scratch_bytes = cost(block)
         cycles = cycles * max(1, scratch_bytes / L2_BYTES) + _TASK_CYCLES
         tasks = math.prod(map(ceil_div, whole, block))
-        fullness = math.prod(whole) / math.prod(block) / tasks
+        fullness = grains(whole) / grains(block) / tasks
         return Blocking(
             block, tasks, min(workers, tasks), finish_time(cycles, tasks, workers, fullness)
         )
 
     best = current = judge(Extent(*map(min, whole, (max(side, 1) for side in largest or whole))))
-    wasted = 0
+    # One thread gains nothing from dividing what fits the first-level cache.
+    wasted = _PATIENCE * (workers == 1 and cost(best.block).scratch_bytes <= L1_BYTES)
     while wasted < _PATIENCE and (halves := list(_halves(whole, current.block, grain))):
         current = min(map(judge, halves), key=lambda blocking: blocking.cycles)
         is_better = current.cycles < best.cycles or cost(best.block).scratch_bytes > 2 * L2_BYTES

@@ -1,5 +1,6 @@
 """The direct sum, in four arrangements of one task. They differ in what a vector's lanes hold."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -20,7 +21,7 @@ from ..problem import Problem
 from ..schedule import Declined, Schedule
 from . import footprints, jobs, staging, taps
 from .blocking import Blocking, Cost, ceil_div, choose_blocks, round_up
-from .packing import Panels, packer, panels_of
+from .packing import Panels, interleaved_panel, packer, panels_of
 from .staging import Line
 
 
@@ -41,6 +42,19 @@ class _Layout(NamedTuple):
         return self.staged_bytes + self.sums_bytes + self.sites * SITE_BYTES
 
 
+def _with_rows_joined(problem: Problem) -> Problem:
+    """A pointwise problem as one long row, which leaves no lanes empty at the ends of short ones."""
+    rows, columns, views = problem.rows, problem.columns, (problem.x, problem.out)
+    if any((s.taps, s.stride, s.before, s.after) != (1, 1, 0, 0) for s in (rows, columns)):
+        return problem
+    if any(view.strides.rows != view.shape.columns * view.strides.columns for view in views):
+        return problem
+    pixels = rows.size * columns.size
+    x, out = (view._replace(shape=view.shape._replace(rows=1, columns=pixels)) for view in views)
+    rows, columns = rows._replace(size=1), columns._replace(size=pixels)
+    return dataclasses.replace(problem, x=x, out=out, rows=rows, columns=columns)
+
+
 class _DirectSum(ABC):
     name: str
     across_channels: bool  # whether a vector's lanes are output channels, not pixels
@@ -52,9 +66,11 @@ class _DirectSum(ABC):
     joins_columns = False
     depth = 1  # see `Sweep`
     may_skip = False
+    reads_x = False  # in place, with nothing staged
 
     def __init__(self, problem: Problem, available: int) -> None:
-        self.problem, self.available = problem, available
+        self.asked, self.available = problem, available
+        self.problem = problem = _with_rows_joined(problem)
         self.size = problem.sum_type.itemsize
         self.lanes = target.lanes(self.size)
         self.arrange()
@@ -102,10 +118,12 @@ class _DirectSum(ABC):
 
     def lines(self, block: Extent) -> tuple[Line, Line]:
         rows, columns = self.problem.rows, self.problem.columns
-        side_by_side = self.joins_columns or not self.across_channels
-        along = staging.phased_line if side_by_side else staging.any_line
-        down = staging.dense_line if self.depth > 1 else staging.any_line
-        return down(rows, block.rows), along(columns, block.columns)
+        down = staging.dense_line if self.depth > 1 or self.reads_x else staging.any_line
+        if self.joins_columns or not self.across_channels:
+            return down(rows, block.rows), staging.phased_line(columns, block.columns)
+        # Picking single values out of a planar row is slower than copying all of it.
+        slack = math.inf if self.reads_x else 2 if self.stages_interleaved else self.lanes / 2
+        return down(rows, block.rows), staging.any_line(columns, block.columns, slack)
 
     def sites(self, block: Extent) -> int:
         """How many sites cover one group of a block."""
@@ -123,6 +141,7 @@ class _DirectSum(ABC):
         rows, columns = lines = self.lines(block)
         shape = Axes(block.images, block.groups * self.problem.inputs, rows.cells, columns.cells)
         staged = self.strides(shape, self.stages_interleaved, self.site_columns * self.size)
+        staged = self.problem.x.strides if self.reads_x else staged
         overhang = (self.site_rows - 1) * rows.advance * staged.rows + 2 * VECTOR_BYTES
         sums_shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
         sums = None if self.sums_in_out else self.strides(sums_shape, self.across_channels)
@@ -130,7 +149,7 @@ class _DirectSum(ABC):
             lines,
             shape,
             staged,
-            round_up(block.images * staged.images + overhang, LINE_BYTES),
+            0 if self.reads_x else round_up(block.images * staged.images + overhang, LINE_BYTES),
             sums_shape,
             sums,
             round_up(block.images * sums.images, LINE_BYTES) if sums else 0,
@@ -140,9 +159,12 @@ class _DirectSum(ABC):
     def cost(self, block: Extent) -> Cost:
         layout, x, out = self.layout(block), self.problem.x, self.problem.out
         turns = x.is_interleaved != self.stages_interleaved
-        copying = staging.copy_cycles(
-            layout.staged_shape, self.size, self.stages_interleaved, turns
-        )
+        shape = layout.staged_shape
+        copying = staging.copy_cycles(shape, self.size, self.stages_interleaved, turns)
+        if self.reads_x:
+            copying = math.prod(shape) / self.lanes / self.problem.columns.stride
+        elif layout.lines[1].step > 4 and not (x.is_interleaved or self.stages_interleaved):
+            copying += math.prod(shape)  # one value at a time
         if layout.sums:
             turns = out.is_interleaved != self.across_channels
             copying += staging.copy_cycles(
@@ -153,8 +175,9 @@ class _DirectSum(ABC):
             copying * staging.cache_penalty(layout.scratch_bytes)
             + self.sweep_cycles(block, layout)
             + weight_bytes / 24
+            + footprints.run_cycles(self.problem, block)
         )
-        touched = layout.scratch_bytes
+        touched = layout.scratch_bytes + self.reads_x * math.prod(shape) * self.size
         if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):
             touched += math.prod(layout.sums_shape) * self.size
         return Cost(cycles, touched)
@@ -174,12 +197,13 @@ class _DirectSum(ABC):
 
     def compile(self) -> None:
         self.tile()
+        stage()
         packer(self.panels(), self.available)
 
     def schedule(self) -> Schedule:
         name, panels = f"{self.name}, in {self.problem.sum_type}", self.panels()
         work = self.work(Tables(), self.blocking)
-        return jobs.schedule(self.problem, name, work, panels, packer(panels, self.available))
+        return jobs.schedule(self.asked, name, work, panels, packer(panels, self.available))
 
     def work(self, tables: Tables, blocking: Blocking) -> jobs.Work:
         problem, panels, block = self.problem, self.panels(), blocking.block
@@ -209,7 +233,8 @@ class _DirectSum(ABC):
         details = Direct(
             Grid(self.whole, block),
             problem.inputs,
-            stage(),
+            0 if self.reads_x else stage(),
+            -problem.rows.before * staged.rows - problem.columns.before * staged.columns,
             staging.staging(tables, problem.x, slides, layout.lines, staged, types, sum_type),
             finish(),
             staging.finishing(tables, problem.out, layout.sums, types, problem.options, sum_type),
@@ -293,6 +318,13 @@ class ChannelVectors(_OuterTiles):
         self.tile_width = min(widths, key=lambda width: (round_up(vectors, width), -width))
         self.width = self.tile_width * self.lanes
         self.stages_interleaved = problem.x.is_interleaved
+        slides = problem.rows, problem.columns
+        self.reads_x = (
+            problem.x.is_interleaved
+            and problem.x.dtype == problem.sum_type == problem.types.precision
+            and not problem.types.reads_complex
+            and all(max(s.before, s.after) <= 0 and s.dilation == 1 for s in slides)
+        )
         self.may_skip, self.bands = taps.may_skip_padding(problem), taps.skipping(problem)
 
     def skipping_cycles(self, block: Extent) -> float:
@@ -323,8 +355,6 @@ class PixelVectors(_OuterTiles):
 
     def arrange(self) -> None:
         outputs = self.problem.outputs
-        if outputs == 1:
-            raise Declined("one output channel reuses no input")
         if outputs >= 4 * self.lanes and self.problem.taps >= 128:
             raise Declined("channels fill vectors better")
         panels = ceil_div(outputs, target.REGISTERS // 4)
@@ -359,8 +389,6 @@ class PlaneColumns(_ColumnTiles):
         problem = self.problem
         if problem.outputs > 1:
             raise Declined("several output channels can share each input")
-        if problem.inputs == 1 and problem.x.is_interleaved and problem.out.is_interleaved:
-            raise Declined("channels are last")
         super().arrange()
         self.site_columns = self.lanes
 
@@ -373,8 +401,9 @@ class InterleavedColumns(_ColumnTiles):
         problem = self.problem
         if problem.inputs > 1 or problem.outputs > 1:
             raise Declined("not depthwise")
-        if not (problem.x.is_interleaved or problem.out.is_interleaved):
-            raise Declined("channels are not last")
+        is_interleaved = problem.x.is_interleaved or problem.out.is_interleaved
+        if not is_interleaved and problem.groups < self.lanes:
+            raise Declined("too few planes to fill a vector")
         super().arrange()
         self.period = problem.groups
         self.joins_columns = self.period % self.lanes > 0 and self.period < 4 * self.lanes
@@ -388,6 +417,4 @@ class InterleavedColumns(_ColumnTiles):
         return block.columns * ceil_div(block.groups, self.lanes)
 
     def panels(self) -> Panels:
-        """One panel of all channels, repeated far enough that a vector may start at any."""
-        width = staging.spread_out(round_up(self.period + self.lanes, self.lanes) * self.size)
-        return super().panels()._replace(groups=1, outputs=self.period, width=width // self.size)
+        return interleaved_panel(self.problem)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..kernels.cpu.ahead import Ahead, Footprint
 from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.target import L2_BYTES, LINE_BYTES
+from ..kernels.cpu.target import L2_BYTES, LAST_CACHE_BYTES, LINE_BYTES
 from ..problem import Problem, View
 from .blocking import Blocking, ceil_div
 from .staging import Line
@@ -68,3 +68,30 @@ def ahead(
 
 def is_cold(array: View, blocking: Blocking) -> bool:
     return math.prod(array.shape) * array.dtype.itemsize > 2 * L2_BYTES * blocking.threads
+
+
+def run_cycles(problem: Problem, block: Extent) -> float:
+    """The time lost where a block starts each run of consecutive bytes, in x and in out."""
+    rows, columns = problem.rows, problem.columns
+    inputs = block.groups * problem.x.shape.channels // problem.groups
+    reach = ((n - 1) * s.stride + s.span for n, s in zip(block[3:], (rows, columns), strict=True))
+    outputs = block.groups * block.outputs // (1 + problem.types.is_complex)
+    reads, writes = (block.images, inputs, *reach), (block.images, outputs, *block[3:])
+    return _run_cycles(problem.x, reads) + 2 * _run_cycles(problem.out, writes)
+
+
+def _run_cycles(array: View, extent: tuple[int, ...]) -> float:
+    axes, cycles = _fastest_first(array)
+    runs, is_whole = 1, True
+    for axis in axes:
+        runs *= 1 if is_whole else min(extent[axis], array.shape[axis])
+        is_whole &= extent[axis] >= array.shape[axis]
+    return runs * cycles
+
+
+@functools.lru_cache(16)
+def _fastest_first(array: View) -> tuple[list[int], float]:
+    """An array's axes, and what a run costs at its likely distance from the core."""
+    size = math.prod(array.shape) * array.dtype.itemsize
+    cycles = 4 if size < L2_BYTES else 12 if size < LAST_CACHE_BYTES else 60
+    return sorted(range(4), key=lambda axis: abs(array.strides[axis])), cycles

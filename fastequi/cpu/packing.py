@@ -11,10 +11,11 @@ from ..arrays import Array
 from ..dtypes import DType
 from ..kernels.cpu import pack
 from ..kernels.cpu.records import Tables
+from ..kernels.cpu.target import VECTOR_BYTES
 from ..problem import Problem
 from . import jobs
-from .blocking import ceil_div
-from .staging import copier
+from .blocking import ceil_div, round_up
+from .staging import copier, spread_out
 
 _TASK_BYTES = 32 << 10
 
@@ -49,6 +50,13 @@ def panels_of(problem: Problem, width: int, flags_nonfinite: bool = False) -> Pa
     sizes = problem.groups, problem.outputs, problem.taps, width
     types = problem.types.precision, problem.sum_type
     return Panels(*sizes, *types, *weights.strides(problem), flags_nonfinite)
+
+
+def interleaved_panel(problem: Problem) -> Panels:
+    """One panel of all depthwise channels, repeated far enough that a vector may start at any."""
+    size = problem.sum_type.itemsize
+    row_bytes = spread_out(round_up(problem.groups * size + VECTOR_BYTES, VECTOR_BYTES))
+    return panels_of(problem, row_bytes // size)._replace(groups=1, outputs=problem.groups)
 
 
 @functools.lru_cache(256)

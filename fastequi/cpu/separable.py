@@ -64,7 +64,10 @@ class SeparablePasses:
             copying * staging.cache_penalty(scratch_bytes)
             + self.rank * (down + across) / self.lanes
         )
-        return Cost(cycles * block.images * block.groups, scratch_bytes)
+        return Cost(
+            cycles * block.images * block.groups + footprints.run_cycles(problem, block),
+            scratch_bytes,
+        )
 
     def compile(self) -> list[int]:
         packer(self.panels, self.available)

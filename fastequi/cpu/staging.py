@@ -56,10 +56,10 @@ def phased_line(slide: Slide, outputs: int) -> Line:
     return Line(cells, slide.stride, 1, tuple(runs), tuple(tap_cells[r] for r in sorted(tap_cells)))
 
 
-def any_line(slide: Slide, outputs: int) -> Line:
-    """The dense line, which is quicker to fill, unless much of it would go unread."""
+def any_line(slide: Slide, outputs: int, slack: float = 2) -> Line:
+    """The dense line, which is quicker to fill, unless it is over `slack` times as long."""
     dense, phased = dense_line(slide, outputs), phased_line(slide, outputs)
-    return dense if dense.cells <= 2 * phased.cells else phased
+    return dense if dense.cells <= slack * phased.cells else phased
 
 
 def spread_out(size: int) -> int:
@@ -84,9 +84,8 @@ def copy_cycles(shape: Axes, size: int, interleaved: bool, turns: bool) -> float
     """The time to copy a block into scratch or out of it; `turns` if the layout changes."""
     images, channels, rows, columns = shape
     lanes = target.lanes(size)
-    if turns:  # whole squares of lanes, and a part of a cache line wasted at each planar row's end
-        squares = ceil_div(channels, lanes) * ceil_div(columns, lanes)
-        return images * rows * (4 * lanes * squares + 6 * channels)
+    if turns:  # in whole squares of lanes
+        return images * rows * 4 * lanes * ceil_div(channels, lanes) * ceil_div(columns, lanes)
     across, length = (columns, channels) if interleaved else (channels, columns)
     if interleaved and channels < lanes:
         across, length = 1, columns * channels
@@ -106,9 +105,7 @@ def copier(*dtypes: DType) -> int:
     return copy.copy(target.lanes(widest), *forms)
 
 
-def constants(
-    tables: Tables, values: list[Any], precision: DType, stored: DType, pitch: int = 8
-) -> int:
+def constants(tables: Tables, values: Any, precision: DType, stored: DType, pitch: int = 8) -> int:
     """The address of some values, `pitch` bytes apart."""
     with np.errstate(over="ignore"):
         spaced = np.repeat(np.array(values, precision).astype(stored), pitch // stored.itemsize)

@@ -1,81 +1,156 @@
-"""The direct sum for small kernels on planes that need no conversion, read where they lie."""
+"""The direct sum for small depthwise kernels on arrays that need no conversion, read in place."""
 
 import math
+from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ..geometry import Slide
 from ..kernels import padding, summation
 from ..kernels.cpu import target
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables, size_of
-from ..kernels.cpu.stencil import Patch, Stencil, stencil
+from ..kernels.cpu.stencil import (
+    ChannelStencil,
+    InPlace,
+    Patch,
+    PixelStencil,
+    channel_stencil,
+    pixel_stencil,
+)
+from ..kernels.cpu.target import L1_BYTES
 from ..kernels.cpu.tiles import COLUMN_ROWS
 from ..problem import Problem
 from ..schedule import Declined, Schedule
 from . import footprints, jobs, staging
 from .blocking import Cost, ceil_div, choose_blocks, round_up
-from .packing import packer, panels_of
+from .packing import Panels, interleaved_panel, packer, panels_of
 
 _TALLEST = 7  # a taller kernel's rows outnumber the ways of a cache set
-_LONGEST_TABLE = 1 << 16
+_LONGEST_TABLE = 1 << 18
 _MOST_PATCHES = 1 << 10
 _SET_BYTES = 4096  # addresses this far apart share a cache set
 
 
-class InPlaceColumns:
-    name = "direct sum across pixels, reusing rows, in place"
+def _source_indices(slide: Slide) -> NDArray[np.int64]:
+    indices = np.arange(slide.padded) - slide.before
+    for at in np.flatnonzero((indices < 0) | (indices >= slide.size)):
+        indices[at] = padding.source_index(int(indices[at]), slide.size, staging.mode_of(slide))
+    return indices
+
+
+class _InPlace(ABC):
+    name: str
+    panels: Panels
+    grain: Extent
+    height: int  # kernel rows that share their loads
 
     def __init__(self, problem: Problem, available: int) -> None:
-        x, out, rows, columns = problem.x, problem.out, problem.rows, problem.columns
-        if problem.inputs > 1 or rows.taps > _TALLEST or problem.area > summation.SMALL_AREA:
+        x, out, rows = problem.x, problem.out, problem.rows
+        if problem.inputs > 1 or problem.area > summation.SMALL_AREA:
             raise Declined("too many taps")
-        if (rows.stride, rows.dilation, columns.stride, columns.dilation) != (1, 1, 1, 1):
-            raise Declined("strided or dilated")
         if not x.dtype == out.dtype == problem.types.rounded == problem.sum_type:
             raise Declined("needs a conversion")
         self.problem, self.available, self.size = problem, available, x.dtype.itemsize
-        self.lanes, self.panels = target.lanes(self.size), panels_of(problem, 1)
+        self.lanes = target.lanes(self.size)
+        self.whole = Extent(problem.outputs, out.shape.images, problem.groups, *out.shape[2:])
+        fills_rows = rows.mode == "constant" and max(rows.before, rows.after) > 0
+        row_bytes = (x.shape.columns - 1) * abs(x.strides.columns) + x.shape.channels * self.size
+        self.filled_cells = ceil_div(row_bytes, self.size) * fills_rows
+        table = max(rows.padded + COLUMN_ROWS * rows.stride, self.filled_cells)
+        self.cycles = math.inf
+        if self.arrange() and table <= _LONGEST_TABLE:
+            self.blocking = choose_blocks(self.whole, self.grain, self.cost, available)
+            self.cycles = self.blocking.cycles
 
+    @abstractmethod
+    def arrange(self) -> bool:
+        """Decline the problem, or set the attributes above and say whether its arrays will do."""
+
+    @abstractmethod
+    def tile_cycles(self, block: Extent) -> float:
+        """The time for one strip of rows of one image of a block."""
+
+    @abstractmethod
+    def task(self) -> int: ...
+
+    @abstractmethod
+    def details(self, tables: Tables, common: InPlace) -> Any: ...
+
+    def column_cycles(self) -> float:
+        """The time for one kernel column of one tile."""
+        loads = COLUMN_ROWS + self.height - 1
+        cycles = max(COLUMN_ROWS * self.height / 2, loads + self.height / 2)
+        if loads > 10 and self.problem.x.strides.rows % _SET_BYTES == 0:
+            cycles += 2 * loads
+        return cycles * self.problem.rows.taps / self.height
+
+    def cost(self, block: Extent) -> Cost:
+        cycles = block.images * ceil_div(block.rows, COLUMN_ROWS) * self.tile_cycles(block)
+        again = math.prod(block) * self.size if self.problem.options.activation else 0
+        return Cost(cycles + footprints.run_cycles(self.problem, block), 4 * again)
+
+    def compile(self) -> int:
+        packer(self.panels, self.available)
+        return self.task()
+
+    def schedule(self) -> Schedule:
+        problem, tables = self.problem, Tables()
+        x, rows, columns, dtype = problem.x, problem.rows, problem.columns, problem.sum_type
+        common = InPlace(
+            Grid(self.whole, self.blocking.block),
+            x.strides,
+            problem.out.strides,
+            columns.taps,
+            tables.add(np.pad(_source_indices(rows), (0, COLUMN_ROWS * rows.stride), "edge")),
+            staging.constants(
+                tables, np.full(self.filled_cells, rows.fill), dtype, dtype, self.size
+            ),
+            staging.constants(tables, [columns.fill], dtype, dtype),
+            finish() if problem.options.activation else 0,
+            staging.finishing(tables, problem.out, None, problem.types, problem.options, dtype),
+        )
+        scratch_bytes = 8 * COLUMN_ROWS * rows.taps * self.problem.x.is_interleaved
+        work = jobs.Work(
+            self.task(), self.details(tables, common), tables, self.blocking, scratch_bytes
+        )
+        prepare = packer(self.panels, self.available)
+        return jobs.schedule(problem, f"{self.name}, in {dtype}", work, self.panels, prepare)
+
+
+class InPlacePixels(_InPlace):
+    name = "direct sum across pixels, in place"
+
+    def arrange(self) -> bool:
+        problem, rows, columns = self.problem, self.problem.rows, self.problem.columns
+        if rows.taps > _TALLEST:
+            raise Declined("too tall")
+        if (rows.stride, rows.dilation, columns.stride, columns.dilation) != (1, 1, 1, 1):
+            raise Declined("strided or dilated")
+        self.height, self.panels = rows.taps, panels_of(problem, 1)
+        self.grain = Extent(1, 1, 1, COLUMN_ROWS, 16 * self.lanes)
         self.inner_start = round_up(max(columns.before, 0), self.lanes)
         reach = min(columns.before + columns.size - columns.taps + 1, columns.outputs)
         self.inner_stop = max(self.inner_start, reach - reach % self.lanes)
         self.vectors = ceil_div(columns.outputs, self.lanes)
         self.edges = self.vectors - (self.inner_stop - self.inner_start) // self.lanes
-        self.cycles = math.inf
-        if (
-            all(a.strides.columns == self.size or a.shape.columns == 1 for a in (x, out))
-            and max(rows.outputs, columns.size * self.fills_rows()) <= _LONGEST_TABLE
-            and self.edges * columns.taps**2 <= _MOST_PATCHES
-        ):
-            self.whole = Extent(problem.outputs, out.shape.images, problem.groups, *out.shape[2:])
-            grain = Extent(1, 1, 1, COLUMN_ROWS, 16 * self.lanes)
-            self.blocking = choose_blocks(self.whole, grain, self.cost, available)
-            self.cycles = self.blocking.cycles
-
-    def fills_rows(self) -> bool:
-        rows = self.problem.rows
-        return rows.mode == "constant" and max(rows.before, rows.after) > 0
-
-    def cost(self, block: Extent) -> Cost:
-        problem, height = self.problem, self.problem.rows.taps
-        loads = COLUMN_ROWS + height - 1
-        column = max(COLUMN_ROWS * height / 2, loads + height / 2)
-        if loads > 10 and problem.x.strides.rows % _SET_BYTES == 0:
-            column += 2 * loads
-        patching = loads * (
-            1 if problem.columns.mode == "constant" else 1 + problem.columns.taps / 8
+        return self.edges * columns.taps**2 <= _MOST_PATCHES and all(
+            a.strides.columns == self.size or a.shape.columns == 1 for a in (problem.x, problem.out)
         )
-        column += patching * (0.5 if target.FREE_MASKS else 3) * self.edges / self.vectors
-        vectors = ceil_div(block.columns, self.lanes)
-        strip = vectors * (column * problem.columns.taps + 3 * COLUMN_ROWS) + 30
-        planes = block.images * block.groups * block.outputs
-        again = math.prod(block) * self.size if problem.options.activation else 0
-        return Cost(planes * ceil_div(block.rows, COLUMN_ROWS) * strip, 8 * again)
 
-    def compile(self) -> int:
-        packer(self.panels, self.available)
-        return stencil(self.size, self.problem.rows.taps)
+    def tile_cycles(self, block: Extent) -> float:
+        columns = self.problem.columns
+        patches = 1 if columns.mode == "constant" else 1 + columns.taps / 8
+        patching = (COLUMN_ROWS + self.height - 1) * patches * (0.5 if target.FREE_MASKS else 3)
+        column = self.column_cycles() + patching * self.edges / self.vectors
+        strip = ceil_div(block.columns, self.lanes) * (column * columns.taps + 3 * COLUMN_ROWS) + 30
+        return block.groups * block.outputs * strip
+
+    def task(self) -> int:
+        return pixel_stencil(self.size, self.height)
 
     def patches(self, first: int) -> list[Patch]:
         """The loads that make the vector whose lane 0 is at position `first`."""
@@ -86,40 +161,60 @@ class InPlaceColumns:
                 masks[index - lane] = masks.get(index - lane, 0) | 1 << lane
         return [Patch(start * self.size, mask) for start, mask in masks.items()]
 
-    def schedule(self) -> Schedule:
-        problem, tables = self.problem, Tables()
-        x, rows, columns, dtype = problem.x, problem.rows, problem.columns, problem.sum_type
+    def details(self, tables: Tables, common: InPlace) -> PixelStencil:
+        x, columns = self.problem.x, self.problem.columns
         starts = [
             *range(0, min(self.inner_start, columns.outputs), self.lanes),
             *range(self.inner_stop, columns.outputs, self.lanes),
         ]
         lists = [self.patches(s + v - columns.before) for s in starts for v in range(columns.taps)]
         ends = np.cumsum([0, *map(len, lists)]) * size_of(Patch)
+        edges = tables.add(tables.add(lists) + ends)
+        ahead = COLUMN_ROWS * x.strides.rows * footprints.is_cold(x, self.blocking)
+        return PixelStencil(common, columns.before, self.inner_start, self.inner_stop, edges, ahead)
 
-        indices = np.arange(rows.padded) - rows.before
-        for at in np.flatnonzero((indices < 0) | (indices >= rows.size)):
-            indices[at] = padding.source_index(int(indices[at]), rows.size, staging.mode_of(rows))
-        filled = [rows.fill] * (columns.size if self.fills_rows() else 0)
-        details = Stencil(
-            Grid(self.whole, self.blocking.block),
-            x.strides,
-            problem.out.strides,
-            columns.taps,
-            columns.before,
-            tables.add(np.pad(indices, (0, COLUMN_ROWS), "edge")),
-            staging.constants(tables, filled, dtype, dtype, self.size),
-            staging.constants(tables, [columns.fill], dtype, dtype),
-            self.inner_start,
-            self.inner_stop,
-            tables.add(tables.add(lists) + ends),
-            COLUMN_ROWS * x.strides.rows * footprints.is_cold(x, self.blocking),
-            finish() if problem.options.activation else 0,
-            staging.finishing(tables, problem.out, None, problem.types, problem.options, dtype),
+
+class InPlaceChannels(_InPlace):
+    name = "direct sum across depthwise channels, in place"
+
+    def arrange(self) -> bool:
+        problem, x, rows = self.problem, self.problem.x, self.problem.rows
+        if problem.outputs > 1 or 2 * problem.groups < self.lanes:
+            raise Declined("not depthwise, or too few channels")
+        if not (x.is_interleaved and problem.out.is_interleaved):
+            raise Declined("channels are not last")
+        self.height = (
+            rows.taps if rows.stride == rows.dilation == 1 and rows.taps <= _TALLEST else 1
         )
-        return jobs.schedule(
-            problem,
-            f"{self.name}, in {dtype}",
-            jobs.Work(self.compile(), details, tables, self.blocking),
-            self.panels,
-            packer(self.panels, self.available),
+        self.panels, self.grain = (
+            interleaved_panel(problem),
+            Extent(1, 1, self.lanes, COLUMN_ROWS, 1),
+        )
+        is_contiguous = x.strides.channels == problem.out.strides.channels == self.size
+        is_even = x.strides.columns > 0 and x.strides.columns % self.size == 0
+        return is_contiguous and is_even and problem.columns.padded <= _LONGEST_TABLE
+
+    def tile_cycles(self, block: Extent) -> float:
+        rows, columns = self.problem.rows, self.problem.columns
+        # What neighbouring columns share should still be in the first-level cache.
+        shared = (
+            (COLUMN_ROWS * rows.stride + 2 * rows.taps) * columns.span * block.groups * self.size
+        )
+        tile = self.column_cycles() * columns.taps * (1.3 if shared > L1_BYTES else 1)
+        return block.columns * ceil_div(block.groups, self.lanes) * (tile + 3 * COLUMN_ROWS) + 60
+
+    def task(self) -> int:
+        return channel_stencil(self.size, self.height)
+
+    def details(self, tables: Tables, common: InPlace) -> ChannelStencil:
+        rows, columns = self.problem.rows, self.problem.columns
+        return ChannelStencil(
+            common,
+            rows.taps,
+            rows.stride,
+            rows.dilation,
+            tables.add(_source_indices(columns)),
+            columns.stride,
+            columns.dilation,
+            self.panels.row_bytes,
         )

@@ -16,7 +16,7 @@ from ..kernels.cpu.direct import direct
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
-from ..kernels.cpu.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
+from ..kernels.cpu.target import L2_BYTES, LAST_CACHE_BYTES, LINE_BYTES, VECTOR_BYTES
 from ..kernels.cpu.tiles import Operands, Site, Tap
 from ..kernels.cpu.winograd import (
     WEIGHT_TASK_CHANNELS,
@@ -41,7 +41,6 @@ _LONGEST_PIECE = 5
 _LEAST_SAVING = 1.3
 _DOUBT = 1.15  # a near tie goes to the direct sum
 _SCRATCH_BYTES = 3 << 20
-_LAST_CACHE_BYTES = 16 << 20
 
 
 class _Cut(NamedTuple):
@@ -166,10 +165,12 @@ class MinimalFiltering:
         spill = min(1, max(0, layout.end / L2_BYTES - 1) / 3)
         multiplying = self.direct.list_cycles(layout.tiles, self.depth, self.partials)
         streamed = self.product_bytes * bool(self.weights_ahead()) + spill * layout.steps.x
-        streaming = streamed / (20 if self.weight_bytes < _LAST_CACHE_BYTES else 7)
+        streaming = streamed / (20 if self.weight_bytes < LAST_CACHE_BYTES else 7)
         sweeps = self.products * ceil_div(block.outputs, self.width)
         cycles = cycles * (1 + spill) + sweeps * math.hypot(multiplying, streaming)
-        return Cost(cycles, layout.end * L2_BYTES // _SCRATCH_BYTES)
+        return Cost(
+            cycles + footprints.run_cycles(problem, block), layout.end * L2_BYTES // _SCRATCH_BYTES
+        )
 
     def weights_ahead(self) -> int:
         is_cached = self.weight_bytes < L2_BYTES / 2

@@ -50,7 +50,8 @@ class Siting(NamedTuple):
 class Direct(NamedTuple):
     grid: Grid
     inputs: int  # channels in each group
-    stage: int
+    stage: int  # 0 if tiles read x in place,
+    x_shift: int  # this far from a block's origin
     staging: int
     finish: int
     finishing: int
@@ -124,7 +125,9 @@ def direct(task: Any) -> None:
     start = Axes(at.images, at.groups * job.inputs, at.rows, at.columns)
     shape = Axes(size.images, size.groups * job.inputs, size.rows, size.columns)
     has_fill = same_place | (clears & (job.fills_zeros > 0))
-    call_routine(job.stage, Stage(job.staging, task.x, staged, start, shape, has_fill))
+    with when(job.stage.differs(0)):
+        call_routine(job.stage, Stage(job.staging, task.x, staged, start, shape, has_fill))
+    x = select(job.stage.differs(0), staged, task.x + offset(at, job.ahead.x_step) + job.x_shift)
 
     start = start._replace(channels=at.groups * job.grid.whole.outputs + at.outputs)
     shape = shape._replace(channels=size.groups * size.outputs)
@@ -156,7 +159,7 @@ def direct(task: Any) -> None:
                 region = load_record(job.regions, Region, index)
                 first, end = (load_record(site_ends, int, index + i) for i in (0, 1))
                 sweep = Sweep(
-                    start=Operands(staged + stretch.x, panel + stretch.weight, out),
+                    start=Operands(x + stretch.x, panel + stretch.weight, out),
                     bias=panel + job.bias_offset,
                     sites=sites + first * SITE_BYTES,
                     site_count=end - first,

@@ -122,7 +122,9 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     side = min(lanes, 16 // size_of(rows[0].element))
     chunks = [range(start, start + side) for start in range(0, 2 * lanes, side)]
     halves = slice(side // 2), slice(side // 2, side)
-    zips = [[i + b for c in chunks[: lanes // side] for i in c[h] for b in (0, lanes)] for h in halves]
+    zips = [
+        [i + b for c in chunks[: lanes // side] for i in c[h] for b in (0, lanes)] for h in halves
+    ]
     unzips = [[i for chunk in chunks[parity::2] for i in chunk] for parity in (0, 1)]
 
     def within(v: Sequence[Value]) -> Sequence[Value]:

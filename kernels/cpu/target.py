@@ -20,6 +20,7 @@ FREE_MASKS = NAME == "AVX-512"  # elsewhere a branch around the mask is faster
 LINE_BYTES = 64
 L1_BYTES = 32 << 10
 L2_BYTES = 512 << 10
+LAST_CACHE_BYTES = 16 << 20
 # Each row of a tile takes a general register, and x86 has ten to spare.
 MOST_SITES = 10
 
