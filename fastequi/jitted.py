@@ -21,9 +21,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
+from numba import njit, types
 from numba.core import cgutils, errors
-from numba.core.imputils import lower_constant
+from numba.core.imputils import impl_ret_borrowed, lower_constant
 from numba.extending import (
     NativeValue,
     box,
@@ -93,8 +93,11 @@ plan_type = PlanType(f"fastequi.Plan[{hashlib.sha256(_sources).hexdigest()[:16]}
 @register_model(PlanType)
 class _PlanModel(models.StructModel):
     def __init__(self, manager: Any, kind: PlanType) -> None:
-        # `call` owns the call's list, which keeps the plan and so its record alive.
-        members = [("call", types.MemInfoPointer(types.voidptr)), ("record", types.int64)]
+        members = [
+            ("record", types.int64),
+            ("call", types.voidptr),  # the list, which keeps the plan and so its record alive
+            ("owner", types.MemInfoPointer(types.voidptr)),  # of the list
+        ]
         super().__init__(manager, kind, members)
 
 
@@ -102,8 +105,7 @@ make_attribute_wrapper(PlanType, "record", "_record")
 
 
 def _list_of(context: Any, builder: Any, value: Any) -> Any:
-    native = cgutils.create_struct_proxy(plan_type)(context, builder, value)
-    return context.nrt.meminfo_data(builder, native.call)
+    return cgutils.create_struct_proxy(plan_type)(context, builder, value).call
 
 
 @unbox(PlanType)
@@ -116,11 +118,11 @@ def _unbox(kind: PlanType, plan: Any, c: Any) -> Any:
         api.decref(address)
         call = api.list_pack([plan])
         with builder.if_then(cgutils.is_not_null(builder, call), likely=True):
-            native.call = api.nrt_meminfo_new_from_pyobject(call, call)
+            native.call, native.owner = call, api.nrt_meminfo_new_from_pyobject(call, call)
             api.decref(call)
 
     def raise_lost_exception() -> None:
-        call = _list_of(c.context, builder, native._getvalue())
+        call = native.call
         size = api.list_size(call)
         with cgutils.if_unlikely(builder, builder.icmp_signed(">", size, size.type(1))):
             error = api.list_getitem(call, size.type(1))
@@ -128,7 +130,7 @@ def _unbox(kind: PlanType, plan: Any, c: Any) -> Any:
             builder.ret(api.get_null_object())
         api.list_append(call, api.borrow_none())
 
-    failed = cgutils.is_null(builder, native.call)
+    failed = cgutils.is_null(builder, native.owner)
     return NativeValue(native._getvalue(), failed, raise_lost_exception)
 
 
@@ -227,28 +229,49 @@ def _traits(typing_context: Any, array: Any) -> Any:
     )
 
 
+@intrinsic
+def _address(typing_context: Any, array: Any) -> Any:
+    """`array.ctypes.data`, without counting a reference."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        return builder.ptrtoint(data, context.get_value_type(types.int64))
+
+    return types.int64(array), generate
+
+
 _read_record = reader(_Record)
+# The caller holds the arguments, and counting references would take as long as a small convolution.
+_uncounted = njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **compiler.OPTIONS)
 
 
-@compiler.helper
+@_uncounted
 def _fits(array: Any, expected: _Expected) -> bool:
     fits = _traits(array)[0] == expected.dtype and array.ndim == expected.rank
-    for axis, size in enumerate(array.shape):
+    dense = array.itemsize
+    shape, strides = (*array.shape, dense), (*array.strides, dense)  # Numba cannot index ()
+    for axis in range(array.ndim - 1, -1, -1):
+        size = shape[axis]
         fits = fits and size == read_integer(expected.shape, axis)
-    return bool(fits and array.flags.c_contiguous)
+        fits = fits and (strides[axis] == dense or size == 1 or array.size == 0)
+        dense *= size
+    return bool(fits)
 
 
-def _call(plan: Any, x: Any, out: Any) -> Any:
+@_uncounted
+def _call(plan: Any, x: Any, out: Any) -> None:
     planned = _read_record(plan._record, 0)
-    source, target = np.int64(x.ctypes.data), np.int64(out.ctypes.data)
+    source, target = _address(x), _address(out)
     apart = source + x.nbytes <= target or target + out.nbytes <= source or out.size == 0
     if not (_fits(x, planned.x) and _fits(out, planned.out) and _traits(out)[1] and apart):
         _explain(plan, x, out)
         raise _Refusal
     launch.run_here(planned.job, source, planned.weights, target)
-    return out
 
 
 @lower_builtin(PlanType, PlanType, types.Array, types.Array)
 def _lower_call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    return context.compile_internal(builder, _call, signature, values)
+    function = types.Dispatcher(_call)
+    procedure = function.get_call_type(context.typing_context, signature.args, {})
+    context.get_function(function, procedure)(builder, values)
+    return impl_ret_borrowed(context, builder, signature.return_type, values[2])

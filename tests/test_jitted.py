@@ -104,6 +104,7 @@ def overlapping():
         lambda: (noise(7, 6), noise(6, 7)),
         lambda: (noise(6, 7), noise(6, 6)),
         lambda: (noise(6, 7, 1), noise(6, 7)),
+        lambda: (np.ones((), np.float32), noise(6, 7)),
         lambda: (noise(6, 7).view(np.int32), noise(6, 7)),
         lambda: (noise(6, 7), np.ones((6, 7))),
         lambda: (noise(6, 7)[::-1], noise(6, 7)),
