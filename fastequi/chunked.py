@@ -79,6 +79,8 @@ def describe_input(x: Any, out: Any = None, stream: Any = None) -> Spec:
     """Check a Dask array, and the arguments that cannot go with one."""
     if not isinstance(x, dask.array.Array):
         raise TypeError(f"x must be an array, got a Dask {type(x).__name__}")
+    if dask.config.get("array.query-planning", None):
+        raise ValueError("Dask's array.query-planning takes no task graphs; set it to False")
     if out is not None:
         raise TypeError("out cannot be used with a Dask array; call .store(out) on the result")
     if stream is not None:

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from fastequi import Conv2d, conv2d, set_num_threads, threads
 from fastequi.geometry import Slide
 from fastequi.options import MODES
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 chunked = pytest.importorskip("fastequi.chunked")
 
@@ -216,3 +218,12 @@ def test_what_only_a_dask_array_refuses():
         conv2d(x.to_delayed()[0, 0], KERNEL)
     with pytest.raises(TypeError, match="masked"):
         conv2d(da.ma.masked_less(x, 0), KERNEL)
+    with dask.config.set({"array.query-planning": True}), pytest.raises(ValueError, match="query"):
+        conv2d(x, KERNEL)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.delitem(sys.modules, "fastequi.chunked")
+    monkeypatch.setitem(sys.modules, "dask.task_spec", None)
+    with pytest.raises(ImportError, match=r"pip install 'fastequi\[dask\]'"):
+        conv2d(da.ones((8, 8)), KERNEL)
