@@ -1,0 +1,34 @@
+"""Every example runs as a user would run it, passes its own checks, and leaves a picture."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fastequi
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+# The packages that an example needs, and the arguments that keep it short.
+NEEDS = {
+    "reaction_diffusion": (["scipy"], []),
+    "deblur": (["skimage"], []),
+    "out_of_core": (["scipy", "dask", "zarr"], ["1500"]),
+}
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.stem)
+def test_example(example, tmp_path):
+    packages, arguments = NEEDS[example.stem]
+    for package in packages:
+        pytest.importorskip(package)
+    image = pytest.importorskip("matplotlib.image")
+    variables = {"PYTHONPATH": str(Path(fastequi.__file__).parents[1]), "MPLBACKEND": "agg"}
+    printed = subprocess.check_output(
+        [sys.executable, example, *arguments], cwd=tmp_path, env=os.environ | variables, text=True
+    )
+    assert len(re.findall(r"\d [mu]?s\b", printed)) >= 2, "a time beside the usual tool's"
+    [picture] = tmp_path.glob("*.png")
+    assert image.imread(picture)[..., :3].std() > 0.05
