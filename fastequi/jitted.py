@@ -5,9 +5,9 @@ code holds no address, so it can be cached. Jitted code only decides whether the
 the plan's Python call says why.
 
 Numba drops an exception that is raised in a `prange` body on one of its threads, and on the calling
-thread turns it into a SystemError. So each call from Python carries a list, `[plan]`. A refusal
-adds its exception to the list, and the argument's cleanup raises it as the function returns;
-if there is none, the cleanup closes the list with None.
+thread turns it into a SystemError. So each call from Python carries a list, `[plan, state]`. The
+state is True while the argument's cleanup is still to come. A refusal then replaces it with its
+exception, which the cleanup raises as the function returns.
 """
 
 import hashlib
@@ -116,19 +116,22 @@ def _unbox(kind: PlanType, plan: Any, c: Any) -> Any:
     with builder.if_then(cgutils.is_not_null(builder, address), likely=True):
         native.record = api.long_as_longlong(address)
         api.decref(address)
-        call = api.list_pack([plan])
+        call = api.list_pack([plan, api.borrow_none()])
         with builder.if_then(cgutils.is_not_null(builder, call), likely=True):
             native.call, native.owner = call, api.nrt_meminfo_new_from_pyobject(call, call)
             api.decref(call)
+            unboxed = builder.block
 
     def raise_lost_exception() -> None:
-        call = native.call
-        size = api.list_size(call)
-        with cgutils.if_unlikely(builder, builder.icmp_signed(">", size, size.type(1))):
-            error = api.list_getitem(call, size.type(1))
-            api.err_set_object(api.get_type(error), error)
+        # Numba asks for no cleanup of a list's items, so only now is it known that one will run.
+        index = cgutils.intp_t(1)
+        with builder.goto_block(unboxed):
+            api.list_setitem(call, index, api.bool_from_bool(cgutils.true_bit))
+        state, true = api.list_getitem(native.call, index), api.get_c_object("_Py_TrueStruct")
+        with cgutils.if_unlikely(builder, builder.icmp_unsigned("!=", state, true)):
+            api.err_set_object(api.get_type(state), state)
             builder.ret(api.get_null_object())
-        api.list_append(call, api.borrow_none())
+        api.list_setitem(native.call, index, api.make_none())
 
     failed = cgutils.is_null(builder, native.owner)
     return NativeValue(native._getvalue(), failed, raise_lost_exception)
@@ -174,8 +177,8 @@ class _Refusal(Exception):
 
     def __init__(self) -> None:
         call, error = _reasons.pop(threading.get_ident())
-        if call[-1] is not None:
-            call[1:] = [error]
+        if call[1] is not None:
+            call[1] = error
         elif sys._getframe().f_back is None:
             # A plan kept in a container, on a thread of Numba's: nobody is left to raise it.
             traceback.print_exception(error)

@@ -138,6 +138,17 @@ def test_a_refusal_in_a_prange_body_is_not_lost(plan, short):
     each((plan, plan), x, x.copy(), -1)  # nor does it linger
 
 
+@pytest.mark.filterwarnings("ignore::numba.NumbaPendingDeprecationWarning")
+@pytest.mark.parametrize("container", [list, List])
+def test_a_refusal_that_nothing_can_raise_is_printed(plan, container, capfd):
+    x = noise(8, 6, 7)
+    try:
+        each(container([plan, plan]), x, x.copy(), 7)
+    except SystemError as error:  # the calling thread took that image
+        print(error.__cause__, file=sys.stderr)
+    assert "x must have the planned shape" in capfd.readouterr().err
+
+
 def test_a_caught_refusal_stays_caught(plan):
     @njit
     def fits(plan, x):
