@@ -194,29 +194,15 @@ class Conv2d:
             return convolve(self, x, out, stream)
         x, origin = accept("x", x, stream)
         if out is None:
-            key: Any = (
-                x.shape,
-                x.dtype,
-                x.strides,
-                threads.count,
-                origin.device,
-                origin.channels_last,
-            )
+            key: Any = x.shape, x.dtype, x.strides, threads.count, origin.device
+            key += (origin.channels_last,)
             plan = self._plans.get(key) or self._plan(key, spec(x), None, origin)
             y = origin.empty(plan.out_shape, plan.out_dtype)
         else:
             y = origin.writable(out)
             x = detached(x, origin) if overlap(x, y) else x
-            key = (
-                x.shape,
-                x.dtype,
-                x.strides,
-                threads.count,
-                origin.device,
-                y.shape,
-                y.dtype,
-                y.strides,
-            )
+            key = x.shape, x.dtype, x.strides, threads.count, origin.device
+            key += y.shape, y.dtype, y.strides
             plan = self._plans.get(key) or self._plan(key, spec(x), spec(y), origin)
         execute(plan._schedule, x, plan._prepared, y, origin)
         return origin.wrap(y) if out is None else out

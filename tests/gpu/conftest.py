@@ -17,6 +17,7 @@ from fastequi.arrays import as_array
 from fastequi.cuda import driver
 
 ON_HARDWARE = os.environ.get("FASTEQUI_TEST_GPU") == "1"
+collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # the emulator uses ucontext
 
 
 def _forget_gpus():

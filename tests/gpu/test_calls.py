@@ -222,7 +222,7 @@ def test_driver_failures_are_named(fake, monkeypatch):
     monkeypatch.setattr(fake, "cuInit", lambda _: (Status.CUDA_ERROR_NO_DEVICE,), raising=False)
     driver.api.cache_clear()
     assert not fe.cuda_available()
-    with pytest.raises(RuntimeError, match="no usable GPU .CUDA_ERROR_NO_DEVICE"):
+    with pytest.raises(RuntimeError, match=r"no usable GPU \(CUDA_ERROR_NO_DEVICE"):
         fe.conv2d(X, W[:1], device="cuda")
 
 

@@ -184,7 +184,8 @@ def test_in_numbas_simulator():
         from support import MODES, assert_same, whole_numbers
 
         fake, rng = FakeDriver(), np.random.default_rng(0)
-        fake.in_numba, driver._bindings, driver._machine_code = True, lambda: fake, fake.machine_code
+        fake.in_numba = True
+        driver._bindings, driver._machine_code = lambda: fake, fake.machine_code
         x, weight = whole_numbers(rng, (1, 3, 4, 5)), whole_numbers(rng, (3, 3, 2, 2))
         for only in (gemm.ImplicitGemm, halo.HaloTile):
             dispatch._on_gpu = lambda problem, gpu: [only(problem, gpu)]

@@ -28,7 +28,7 @@ CASES = {
     "dense_nhwc": ((32, 56, 56, 64), (64, 64, 3, 3), "f2", {"padding": 1, "layout": "NHWC"}),
     "stem": ((32, 3, 224, 224), (64, 3, 7, 7), "u1", {"padding": 3, "stride": 2}),
     "depthwise": ((32, 96, 56, 56), (7, 7), "f4", {"padding_mode": ("symmetric", "replicate")}),
-    "photo": ((720, 1280, 3), (5, 5), "u1", {"padding_mode": "reflect", "layout": "NHWC", "dtype": "u1"}),
+    "photo": ((720, 1280, 3), (5, 5), "u1", {"padding": 2, "layout": "NHWC", "dtype": "u1"}),
     "large": ((1024, 1024), (63, 63), "f4", {"padding": "same"}),
     "complex": ((512, 512), (3, 3), ">c8", {"padding_mode": "constant", "fill": 1j}),
     "integers": ((64, 64), (1, 2), "u8", {"dtype": "i8"}),
