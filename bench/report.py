@@ -1,11 +1,7 @@
-"""`python -m bench.report FILE...`: turn pytest-benchmark's JSON into the docs' figures.
-
-A figure replaces the text between `<!-- name -->` and `<!-- /name -->`.
-"""
+"""`python -m bench.report FILE...`: turn pytest-benchmark's JSON into the docs' figures."""
 
 import json
 import math
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,11 +9,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from .engines import OURS, PEERS, RIVALS
+from .figures import ROOT, TITLES, fill_in, save_chart, table
 from .workloads import GROUPS, WORKLOADS, Workload
 
-ROOT = Path(__file__).parents[1]
 PAGES = "docs/speed.md", "README.md"
-_TITLES = {"conv2d": "`conv2d`", "layer": "layer", "inexact": "`exact=False`"}
 
 
 class Results:
@@ -49,11 +44,6 @@ class Results:
         return list(filter(None, (self.speedup(engine, work.name) for work in workloads)))
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
-    rule = ["---"] * text_columns + ["--:"] * (len(head) - text_columns)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
-
-
 def _microseconds(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
 
@@ -83,7 +73,7 @@ def _machine(results: Results) -> str:
         "Copying": f"{results.ceiling('copy') / 1e9:.0f} GB/s read plus written, over 256 MiB",
         "Versions": ", ".join([f"Python {machine['python_version']}", *setup["versions"]]),
     }
-    return _table(["Machine", ""], rows.items(), 2)
+    return table(["Machine", ""], rows.items(), 2)
 
 
 def _summary(results: Results) -> str:
@@ -92,7 +82,7 @@ def _summary(results: Results) -> str:
         [name, *(_ratio(results.speedups(engine, group)) for engine in OURS)]
         for name, group in groups.items()
     )
-    return _table(["Group", *_TITLES.values()], rows)
+    return table(["Group", *TITLES.values()], rows)
 
 
 def _headline(results: Results) -> str:
@@ -117,23 +107,22 @@ def _workloads(results: Results) -> str:
             f"{work.flops / seconds / peak:.0%}" if seconds else "",
         ]
 
-    head = ["Workload", "x, weight, options", *_TITLES.values(), "layer's share of peak"]
-    return _table(head, (row(name, work) for name, group in GROUPS.items() for work in group), 2)
+    head = ["Workload", "x, weight, options", *TITLES.values(), "layer's share of peak"]
+    return table(head, (row(name, work) for name, group in GROUPS.items() for work in group), 2)
 
 
 def _times(results: Results) -> str:
     engines = [*OURS, *PEERS, "reference"]
     rows = ([n, *(_microseconds(results.times[n].get(e)) for e in engines)] for n in WORKLOADS)
-    return _table(["Workload", *(_TITLES.get(engine, engine) for engine in engines)], rows)
+    return table(["Workload", *(TITLES.get(engine, engine) for engine in engines)], rows)
 
 
 def _startup(results: Results) -> str:
     rows = ([name, f"{seconds:.2f}"] for name, seconds in results.starts.items())
-    return _table(["A new process", "Seconds"], rows)
+    return table(["A new process", "Seconds"], rows)
 
 
 def _chart(results: Results, path: Path) -> None:
-    import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 9), layout="constrained")
@@ -145,7 +134,7 @@ def _chart(results: Results, path: Path) -> None:
     for engine, marker in zip(OURS, "+oD", strict=True):
         speedups = [results.speedup(engine, name) or math.nan for name in WORKLOADS]
         fill = "none" if engine == "inexact" else "full"
-        label = _TITLES[engine].strip("`")
+        label = TITLES[engine].strip("`")
         axes.plot(speedups, list(WORKLOADS), marker, fillstyle=fill, label=label)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
@@ -154,8 +143,7 @@ def _chart(results: Results, path: Path) -> None:
     axes.set_xlim(min(axes.get_xlim()[0], 0.5), axes.get_xlim()[1] * 1.6)
     axes.grid(axis="x", color="0.85")
     figure.legend(loc="outside upper center", ncols=len(OURS), frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fastequi"}):
-        figure.savefig(path, metadata={"Date": None})
+    save_chart(figure, path)
 
 
 def rewrite(files: Iterable[Path], root: Path = ROOT) -> None:
@@ -164,14 +152,8 @@ def rewrite(files: Iterable[Path], root: Path = ROOT) -> None:
         raise SystemExit('These results compare no layer with a peer: pip install ".[peers]"')
     figures = _headline, _machine, _summary, _workloads, _times, _startup
     texts = {figure.__name__[1:]: figure(results) for figure in figures}
-    for page in (root / name for name in PAGES):
-        text = re.sub(
-            r"<!-- (\w+) -->\n.*?<!-- /\1 -->",
-            lambda match: f"<!-- {match[1]} -->\n\n{texts[match[1]]}\n\n<!-- /{match[1]} -->",
-            page.read_text("utf-8"),
-            flags=re.DOTALL,
-        )
-        page.write_text(text, "utf-8")
+    for page in PAGES:
+        fill_in(page, texts, root)
     _chart(results, root / "docs" / "speed.svg")
     print(texts["summary"])
 

@@ -10,53 +10,17 @@ import argparse
 import itertools
 import json
 import math
-import multiprocessing
 import statistics
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from fastequi.kernels.summation import is_large
 
-from . import ceilings, engines, timing
+from . import engines, figures
+from .measure import Times, best_times
 from .problems import problems
 from .workloads import Workload
-
-Times = dict[str, dict[str, float]]
-_BUDGET = 0.03  # seconds for each problem, engine and round
-
-
-def _seconds(engine: str, work: Workload) -> float:
-    call, samples = engines.checked_call(engine, work), [math.inf]
-    repeats, deadline = 1, time.perf_counter() + _BUDGET
-    while time.perf_counter() < deadline or (len(samples) < 4 and min(samples) < _BUDGET):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        samples.append((time.perf_counter() - start) / repeats)
-        repeats = math.ceil(2e-4 / samples[-1])
-    return statistics.median_low(samples[1:])
-
-
-def _time_all(engine: str, works: list[Workload]) -> dict[str, float]:
-    timing.keep_freed_memory()
-    if engine == "ceiling":
-        return {work.name: ceilings.least_seconds(work) for work in works}
-    times, deadline = {}, time.perf_counter() + 1
-    for work in works:
-        try:
-            times[work.name] = _seconds(engine, work)
-            while time.perf_counter() < deadline:  # new threads take a while to find their cores
-                times[work.name] = _seconds(engine, work)
-        except engines.Unsupported:
-            continue
-        except Exception as error:
-            if engine in engines.OURS:
-                raise
-            print(f"left out: {engine} on {work.name}: {error!r:.80}")
-    return times
 
 
 def _summary(work: Workload) -> str:
@@ -71,27 +35,40 @@ def _own(times: Times, engine: str, work: Workload) -> float:
     return times["inexact" if has_no_fft and engine == "layer" else engine][work.name]
 
 
-def report(times: Times, works: list[Workload], worst: int) -> None:
-    for engine in (name for name in engines.OURS if name in times):
-        rows = []
-        for work in works:
-            rivals = [
-                (times[peer][work.name], peer)
-                for peer in engines.RIVALS[engine]
-                if work.name in times.get(peer, {})
-            ]
-            if rivals:
-                rows.append((min(rivals)[0] / _own(times, engine, work), min(rivals)[1], work))
-        ratios = np.array([row[0] for row in rows])
-        print(
-            f"\n{engine}: {len(rows)} problems with a peer, geometric mean "
-            f"{statistics.geometric_mean(ratios):.2f}x, {np.mean(ratios >= 0.95):.1%} at 0.95x or "
-            f"more, least {ratios.min():.2f}x\n{'ratio':>6}{'us':>9}{'ceiling':>8} peer"
-        )
-        for ratio, peer, work in sorted(rows, key=lambda row: row[0])[:worst]:
-            own = _own(times, engine, work)
-            share = times.get("ceiling", {}).get(work.name, math.nan) / own
-            print(f"{ratio:6.2f}{own * 1e6:9.1f}{share:8.0%} {peer:12}{_summary(work)}")
+def _ratios(times: Times, engine: str, works: list[Workload]) -> list[tuple[float, str, Workload]]:
+    """(speed over the fastest peer's, that peer, the problem), the worst first."""
+    rows = []
+    for work in works:
+        rivals = [(times.get(peer, {}).get(work.name), peer) for peer in engines.RIVALS[engine]]
+        if fastest := min((rival for rival in rivals if rival[0]), default=None):
+            rows.append((fastest[0] / _own(times, engine, work), fastest[1], work))
+    return sorted(rows, key=lambda row: row[0])
+
+
+def _overview(times: Times, works: list[Workload]) -> str:
+    def row(engine: str) -> list[str]:
+        ratios = np.array([ratio for ratio, *_ in _ratios(times, engine, works)])
+        mean, share = statistics.geometric_mean(ratios), np.mean(ratios >= 0.95)
+        return [
+            figures.TITLES[engine],
+            str(len(ratios)),
+            f"{mean:.2f}",
+            f"{share:.1%}",
+            f"{ratios[0]:.2f}",
+        ]
+
+    head = ["", "Problems with a peer", "Geometric mean", "At 0.95 or more", "Least"]
+    return figures.table(head, map(row, engines.OURS))
+
+
+def _worst(times: Times, engine: str, works: list[Workload], count: int) -> str:
+    def row(ratio: float, peer: str, work: Workload) -> list[str]:
+        own = _own(times, engine, work)
+        share = times.get("ceiling", {}).get(work.name, math.nan) / own
+        return [_summary(work), peer, f"{ratio:.2f}", f"{own * 1e6:,.1f}", f"{share:.0%}"]
+
+    head = [f"Worst for {figures.TITLES[engine]}", "Peer", "Ratio", "us", "Share of ceiling"]
+    return figures.table(head, itertools.starmap(row, _ratios(times, engine, works)[:count]), 2)
 
 
 def main() -> None:
@@ -102,18 +79,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="the best round counts")
     parser.add_argument("--worst", type=int, default=15, help="how many problems to list")
     parser.add_argument("--engines", nargs="*", choices=everything, default=everything)
+    parser.add_argument("--write", action="store_true", help="rewrite the docs' figures")
     args = parser.parse_args()
 
     works = list(itertools.islice(problems(args.seed), args.count))
     path = Path(f"sweep-{args.seed}-{args.count}.json")
     times: Times = json.loads(path.read_text()) if path.exists() else {}
-    times |= {engine: {} for engine in args.engines}
-    for _, engine in itertools.product(range(args.rounds), args.engines):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            for name, seconds in process.submit(_time_all, engine, works).result().items():
-                times[engine][name] = min(seconds, times[engine].get(name, seconds))
-        path.write_text(json.dumps(times))
-    report(times, works, args.worst)
+    times |= best_times(args.engines, works, args.rounds)
+    path.write_text(json.dumps(times))
+    if not times.keys() >= engines.OURS.keys():
+        return
+    worst = {engine: _worst(times, engine, works, args.worst) for engine in engines.OURS}
+    overview = f"Seed {args.seed}, {args.count} problems.\n\n{_overview(times, works)}"
+    print(overview, *worst.values(), sep="\n\n")
+    if args.write:
+        figures.fill_in("docs/speed.md", {"sweep": f"{overview}\n\n{worst['layer']}"})
 
 
 if __name__ == "__main__":

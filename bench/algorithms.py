@@ -1,0 +1,139 @@
+"""`python -m bench.algorithms`: measure the figures of docs/algorithms.md and rewrite them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import fastequi
+from fastequi.arrays import Array
+
+from . import figures, timing
+from .measure import best_times, seconds
+from .workloads import Workload
+
+_SIDE = 1024
+_KERNEL_SIDES = 3, 5, 7, 9, 11, 13, 15, 17, 21, 25, 31, 39, 47, 63, 79, 95, 127, 159, 191, 255
+
+
+def _bell(side: int, spread: float = 3) -> Array:
+    bell = np.exp(-0.5 * np.linspace(-spread, spread, side) ** 2)
+    return (bell / bell.sum()).astype(np.float32)
+
+
+def _algorithm(layer: fastequi.Conv2d, x: Array) -> str:
+    return str(layer.plan(x.shape, x.dtype)).splitlines()[2].split(None, 1)[1].rsplit(",", 1)[0]
+
+
+def _milliseconds(call: Callable[[], object]) -> float:
+    timing.wait_for_idle_threads()
+    return 1e3 * min(seconds(call) for _ in range(5))
+
+
+def _chart() -> None:
+    from matplotlib.figure import Figure
+
+    works = [Workload(str(k), (1, 1, _SIDE, _SIDE), (k, k), mode="reflect") for k in _KERNEL_SIDES]
+    labels = {"layer": "fastequi", "inexact": "exact=False", "opencv": "OpenCV", "fft": "scipy.fft"}
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for engine, times in best_times([*labels, "ndimage"], works, 3).items():
+        label = labels.get(engine, "scipy.ndimage")
+        axes.loglog([*map(int, times)], [t * 1e3 for t in times.values()], ".-", label=label)
+    axes.set(xlabel="kernel side", ylabel="milliseconds", xticks=[3, 7, 15, 31, 63, 127, 255])
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.grid(color="0.9")
+    axes.legend(frameon=False, loc="lower right")
+    figures.save_chart(figure, figures.ROOT / "docs" / "kernel-size.svg")
+
+
+def _errors() -> Iterator[list[str]]:
+    import torch
+
+    rng = np.random.default_rng(0)
+    for dtype, x_shape, weight_shape in [
+        ("float32", (1, 64, 56, 56), (64, 64, 3, 3)),
+        ("float32", (8, 512, 14, 14), (64, 512, 3, 3)),
+        ("float32", (1, 64, 60, 60), (64, 64, 5, 5)),
+        ("float32", (1, 1, 512, 512), (1, 1, 31, 31)),
+        ("float32", (1, 1, 512, 512), (1, 1, 9, 9)),
+        ("float64", (1, 64, 56, 56), (64, 64, 3, 3)),
+        ("float64", (1, 1, 256, 256), (1, 1, 31, 31)),
+    ]:
+        x, weight = (rng.standard_normal(shape).astype(dtype) for shape in (x_shape, weight_shape))
+        if weight_shape[-1] == 9:
+            weight = np.outer(_bell(9), _bell(9))[None, None]
+        windows = np.lib.stride_tricks.sliding_window_view(x, weight_shape[2:], (2, 3))
+        wide = np.longdouble if dtype == "float64" else np.float64
+        truth = np.einsum("ncijuv,ocuv->noij", windows, weight.astype(wide), dtype=wide)
+        inexact = fastequi.Conv2d(weight, exact=False)
+        peer = torch.nn.functional.conv2d(torch.from_numpy(x), torch.from_numpy(weight)).numpy()
+        errors = (
+            abs(y - truth).max() / truth.std()
+            for y in (inexact(x), fastequi.conv2d(x, weight), peer)
+        )
+        name = ", ".join(["x".join(map(str, weight_shape)), dtype])
+        yield [name, _algorithm(inexact, x), *(f"{error:.1e}" for error in errors)]
+
+
+def _gaussians() -> Iterator[list[str]]:
+    import cv2
+
+    x = np.random.default_rng(0).standard_normal((_SIDE, _SIDE), np.float32)
+    out = np.empty_like(x)
+    for side in (7, 15, 31, 63):
+        bell = _bell(side)
+        layer = fastequi.Conv2d(np.outer(bell, bell), padding_mode="reflect", exact=False)
+        ours = _milliseconds(functools.partial(layer, x, out))
+        peer = _milliseconds(functools.partial(cv2.sepFilter2D, x, -1, bell, bell, out))
+        yield [
+            f"{side}x{side}",
+            _algorithm(layer, x),
+            f"{ours:.2f}",
+            f"{peer:.2f}",
+            f"{peer / ours:.1f}",
+        ]
+
+
+def _hard_images() -> Iterator[list[str]]:
+    rng, size = np.random.default_rng(0), (_SIDE, _SIDE)
+    noise, luck, bell = (
+        rng.standard_normal(size),
+        rng.random(size),
+        np.outer(_bell(63, 6), _bell(63, 6)),
+    )
+    cases: dict[str, tuple[Any, Any]] = {
+        "positive values": (luck, bell),
+        "noise": (noise, rng.standard_normal((63, 63))),
+        "a star in 10,000 pixels, zeros between": ((luck < 1e-4) * abs(noise), bell),
+        "a star in 100 pixels": ((luck < 1e-2) * abs(noise), bell),
+        "a NaN in 10,000 pixels": (np.where(luck < 1e-4, np.nan, luck), bell),
+        "a flat image under a kernel that sums to zero": (np.ones(size), bell - bell.mean()),
+    }
+    for name, (image, kernel) in cases.items():
+        layer, x = fastequi.Conv2d(kernel, padding_mode="reflect"), image.astype(np.float32)
+        yield [name, f"{_milliseconds(functools.partial(layer, x)):.1f}"]
+    layer = fastequi.Conv2d(bell, padding_mode="reflect")
+    yield ["the direct sum, as float64 input takes it", f"{_milliseconds(lambda: layer(luck)):.1f}"]
+
+
+def main() -> None:
+    timing.keep_freed_memory()
+    _chart()
+    texts = {
+        "hard": figures.table(["Image", "ms"], _hard_images()),
+        "gaussians": figures.table(
+            ["Gaussian", "Algorithm", "ms", "OpenCV ms", "Ratio"], _gaussians(), 2
+        ),
+        "errors": figures.table(
+            ["Weight", "`exact=False` picks", "Its error", "Default", "PyTorch"], _errors(), 2
+        ),
+    }
+    figures.fill_in("docs/algorithms.md", texts)
+    print(*texts.values(), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
