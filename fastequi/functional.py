@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from . import threads
 from .arrays import NUMPY, accept, as_operand, detached, is_chunked, on_cpu, overlap
+from .cpu.packing import view_packer
 from .dispatch import dispatch, execute
 from .layer import Conv2d
 from .low_rank import Ranks, ranks
@@ -114,9 +115,19 @@ def conv2d(
         schedule.run(x, schedule.prepare(*real_weights(problem, weight, bias)), out)
         return out if given is None else given
     else:
-        prepared = schedule.prepare(*real_weights(problem, on_cpu(weight), on_cpu(bias)))
+        prepared = _prepare(schedule, on_cpu(weight), on_cpu(bias))
         execute(schedule, x, prepared, out, origin)
     return origin.wrap(out) if given is None else given
+
+
+def _prepare(schedule: Schedule, weight: Any, bias: Any) -> Any:
+    """NumPy is slow to copy PyTorch's channels-last weights, so they are packed where they lie."""
+    if not weight.flags.c_contiguous and weight.ndim == 4 and min(weight.strides) >= 0:
+        groups, outputs = schedule.problem.groups, schedule.problem.outputs
+        axes = (groups, outputs, *weight.shape[1:]), (outputs * weight.strides[0], *weight.strides)
+        if prepare := view_packer(schedule, weight.dtype, *axes):
+            return prepare(weight, bias)
+    return schedule.prepare(*real_weights(schedule.problem, weight, bias))
 
 
 def _is_plain(value: Any) -> bool:

@@ -19,8 +19,11 @@ def real_weights(problem: Problem, weight: Array, bias: Array | None) -> tuple[A
         weight = weight[..., ::-1, ::-1]
     if problem.types.is_complex:
         weight, bias = _as_real(problem, weight, bias)
-    bias = _NO_BIAS if bias is None else np.ascontiguousarray(bias, precision)
-    return np.ascontiguousarray(weight, precision), bias
+    return np.ascontiguousarray(weight, precision), real_bias(problem, bias)
+
+
+def real_bias(problem: Problem, bias: Array | None) -> Array:
+    return _NO_BIAS if bias is None else np.ascontiguousarray(bias, problem.types.precision)
 
 
 def _as_real(problem: Problem, weight: Array, bias: Array | None) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """The job that packs weights into panels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,11 @@ from .. import weights
 from ..arrays import Array
 from ..dtypes import DType
 from ..kernels.cpu import pack
+from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.target import VECTOR_BYTES
 from ..problem import Problem
+from ..schedule import Schedule
 from . import jobs
 from .blocking import ceil_div, round_up
 from .staging import copier, spread_out
@@ -60,14 +62,17 @@ def interleaved_panel(problem: Problem) -> Panels:
 
 
 @functools.lru_cache(256)
-def packer(panels: Panels, available: int, spare_bytes: int = 0) -> Callable[[Array, Array], Array]:
+def packer(
+    panels: Panels, available: int, spare_bytes: int = 0, source: pack.Source | None = None
+) -> Callable[[Array, Array], Array]:
     """`pack(weight, bias)`, which returns the packed weights with `spare_bytes` after them."""
     size, tables = panels.packed.itemsize, Tables()
     group_block = ceil_div(_TASK_BYTES, panels.panel_bytes)
+    stride = panels.weight_stride
+    dense = Axes(panels.outputs * stride, 0, panels.source.itemsize, stride)
     details = pack.Packing(
         *panels[:4],
-        panels.source.itemsize,
-        panels.weight_stride,
+        source or pack.Source(1, dense, False),
         panels.bias_stride,
         group_block,
         copier(panels.source, panels.packed),
@@ -85,7 +90,32 @@ def packer(panels: Panels, available: int, spare_bytes: int = 0) -> Callable[[Ar
         run(weight, bias, packed)
         return packed
 
+    prepare.reading = functools.partial(packer, panels, available, spare_bytes)  # type: ignore[attr-defined]
     return prepare
+
+
+def view_packer(
+    schedule: Schedule, dtype: DType, shape: Sequence[int], strides: Sequence[int]
+) -> Callable[[Array, Array | None], Array] | None:
+    """`schedule.prepare` for a strided weight, read where it lies; None if it needs a copy first.
+
+    The axes are (groups, outputs, inputs, rows, columns). The array passed starts at the kernel's
+    lowest address.
+    """
+    problem, (_, outputs, inputs, rows, columns) = schedule.problem, shape
+    tap = strides[4] if columns > 1 else strides[3]
+    if (
+        not hasattr(schedule.prepare, "reading")
+        or not dtype == problem.types.precision == problem.types.rounded
+        or problem.shares_kernel
+        or problem.options.flip
+        or (rows > 1 and strides[3] != columns * tap)
+    ):
+        return None
+    output = strides[outputs > 1]  # a panel may hold depthwise groups as its outputs
+    source = pack.Source(inputs, Axes(strides[0], strides[2], abs(tap), output), tap < 0)
+    prepare = schedule.prepare.reading(source)
+    return lambda weight, bias: prepare(weight, weights.real_bias(problem, bias))
 
 
 def preparer(

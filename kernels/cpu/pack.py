@@ -24,13 +24,20 @@ def first_panel(packed: Value) -> Value:
     return (packed & -LINE_BYTES) + LINE_BYTES
 
 
+class Source(NamedTuple):
+    """How a weight lies in memory. An output channel's taps are `runs` evenly spaced runs."""
+
+    runs: int
+    strides: Axes  # between groups, runs, taps and output channels; 0 where a kernel is shared
+    turned: int  # whether each run is packed backwards
+
+
 class Packing(NamedTuple):
     groups: int
     outputs: int  # in each group
     taps: int
     width: int
-    weight_size: int
-    weight_stride: int  # between output channels; 0 if they share one kernel
+    source: Source
     bias_stride: int
     group_block: int  # groups in each task
     convert: int
@@ -58,16 +65,19 @@ def pack(task: Any, size: int) -> None:
     channel, row_bytes = group * p.outputs + panel * p.width, p.width * size
     panel_bytes = (p.taps + 1) * row_bytes
     first = first_panel(task.out) + (group * panels + panel) * panel_bytes
-    packed = Axes(0, panels * panel_bytes, row_bytes, size)
+    (runs, strides, turned), group_bytes = p.source, panels * panel_bytes
+    run = p.taps // runs
+    packed = Axes(group_bytes, run * row_bytes, (1 - 2 * turned) * row_bytes, size)
+    weight = task.x + group * strides[0] + panel * p.width * strides[3]
+    biases = (
+        task.weights + channel * p.bias_stride,
+        Axes(p.outputs * p.bias_stride, 0, 0, p.bias_stride),
+    )
     for lane in loop(0, p.width, channels):
-        for source, stride, row, rows in (
-            (task.x, p.weight_stride, 0, p.taps),
-            (task.weights, p.bias_stride, p.taps, 1),
-        ):
-            shape = Axes(1, groups, rows, minimum(channels, p.width - lane))
-            strides = Axes(0, p.outputs * stride, p.weight_size, stride)
-            to = first + row * row_bytes + lane * size
-            call_routine(p.convert, Copy(shape, source + channel * stride, strides, to, packed))
+        to, count = first + lane * size, minimum(channels, p.width - lane)
+        top, last = to + turned * (run - 1) * row_bytes, to + p.taps * row_bytes
+        call_routine(p.convert, Copy(Axes(groups, runs, run, count), weight, strides, top, packed))
+        call_routine(p.convert, Copy(Axes(groups, 1, 1, count), *biases, last, packed))
     for index in loop(0, groups * p.flags_nonfinite):
-        start = first + index * packed.channels
+        start = first + index * group_bytes
         _flag_nonfinite(start, start + p.taps * row_bytes, task.out, size)
