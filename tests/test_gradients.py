@@ -206,6 +206,19 @@ def test_arrays_as_users_have_them(rng, mode):
     assert_same(conv2d_weight_grad(x.astype("i1"), weight.shape, y, **options), gradient)
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("shape", [(6, 1, 3, 3), (12, 3, 3, 2), (9, 6, 1, 3)])
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (1, 0, 2, 3), (3, 2, 1, 0), "broadcast"])
+def test_weights_in_any_order_of_memory(rng, order, shape, layout):
+    weight, x = whole_numbers(rng, shape), in_layout(whole_numbers(rng, (1, 6, 5, 7)), layout)
+    if order == "broadcast":
+        weight = np.broadcast_to(weight[0, 0], shape)
+    else:
+        weight = weight.transpose(order).copy().transpose(np.argsort(order))
+    for flip in (False, True):
+        check_identities(x, weight, groups=6 // shape[1], layout=layout, flip=flip)
+
+
 def test_real_and_complex_mix(rng):
     x, weight = whole_numbers(rng, (1, 3, 7, 8)), whole_numbers(rng, (9, 3, 3, 3), "complex64")
     check_identities(x, weight, padding_mode="reflect")

@@ -122,6 +122,16 @@ def test_module_stands_in_for_pytorchs(mode):
     torch.testing.assert_close(torch.load(stored, weights_only=False)(x), theirs(x))
 
 
+@pytest.mark.parametrize(("stride", "groups"), [(1, 1), (2, 1), (1, 2)])
+def test_channels_last_weights_give_the_same_bits(stride, groups):
+    x, weight, bias = leaves((2, 20, 6, 7), (36, 20 // groups, 3, 2), (36,), dtype=torch.float32)
+    results = []
+    for form in (torch.contiguous_format, torch.channels_last):
+        y = ft.conv2d(x, weight.contiguous(memory_format=form), bias, stride, groups=groups)
+        results.append((y, *torch.autograd.grad(y.square().sum(), x)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_module_reads_weights_changed_in_place():
     layer, x = ft.Conv2d(1, 1, 3, 2, bias=False, padding_mode="wrap"), torch.ones(1, 1, 6, 6)
     for value in (1, 2):

@@ -30,7 +30,7 @@ from ..schedule import Schedule
 from ..weights import real_weights
 from . import jobs
 from .blocking import ceil_div, round_up
-from .regrouping import gatherer
+from .regrouping import taps_preparer
 from .woven import can_weave, woven_schedule
 
 _FOLD_CELLS = 8192  # in one task
@@ -118,17 +118,13 @@ class CpuProgram:
                 else unbiased
             )
         assert self._weight
-        gather, key = (
-            gatherer(taps, self._weight, problem, self._available),
-            (schedule.preparation, problem.types, taps),
-        )
+        key = schedule.preparation, problem.types, taps
+        make = taps_preparer(taps, self._weight, schedule, self._available)
 
         def prepare(weight: Array, bias: Any, shared: _Shared) -> Any:
             ready = shared.get(key) if shared else None
             if ready is None:
-                ready = schedule.prepare(
-                    *real_weights(problem, gather(weight), bias if has_bias else None)
-                )
+                ready = make(weight, bias if has_bias else None)
                 if shared is not None:
                     shared[key] = ready
             return ready

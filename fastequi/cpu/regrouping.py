@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +14,33 @@ from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.regroup import Regroup, Strides, regroup
 from ..problem import Problem, Spec
+from ..schedule import Schedule
+from ..weights import real_weights
 from . import jobs
 from .blocking import ceil_div, round_up
+from .packing import view_packer
 from .staging import copier
 
 _TASK_VALUES = 8192
 _NUMPY_VALUES = 2048  # NumPy gathers as few as these sooner than a job does
 
 
-def gatherer(
+def taps_preparer(
+    taps: Taps, weight: Spec, schedule: Schedule, available: int
+) -> Callable[[Array, Array | None], Any]:
+    """`schedule.prepare` for some taps of weights with this shape, type and strides."""
+    problem = schedule.problem
+    start, shape, strides = taps.view(weight, problem.groups)
+    lowest = start + sum(
+        min(0, (n - 1) * step) for n, step in zip(shape[3:], strides[3:], strict=True)
+    )
+    if lowest == 0 and (in_place := view_packer(schedule, weight.dtype, shape, strides)):
+        return in_place
+    gather = _gatherer(taps, weight, problem, available)
+    return lambda array, bias: schedule.prepare(*real_weights(problem, gather(array), bias))
+
+
+def _gatherer(
     taps: Taps, weight: Spec, problem: Problem, available: int
 ) -> Callable[[Array], Array]:
     """`taps.of`, made quick for weights with this shape, type and strides."""

@@ -58,6 +58,13 @@ class Window(NamedTuple):
         return self._replace(fill=self.fill.conjugate()) if isinstance(self.fill, complex) else self
 
 
+def _operand(tensor: Tensor | None) -> Any:
+    """NumPy's view, if there is one, which is several microseconds quicker than DLPack's."""
+    if tensor is None or not tensor.is_cpu or tensor.dtype not in (torch.float32, torch.float64):
+        return tensor
+    return tensor.numpy(force=True)
+
+
 def _save(ctx: Any, *tensors: Tensor | None) -> None:
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
@@ -90,7 +97,9 @@ class conv2d:
         *window, name, slope = rest
         activation = (name, slope) if name == "leaky_relu" else name
         keywords = Window(*window).keywords()
-        return fastequi.conv2d(x, weight, bias, activation=activation, layout="NCHW", **keywords)
+        return fastequi.conv2d(
+            x, _operand(weight), _operand(bias), activation=activation, layout="NCHW", **keywords
+        )
 
     @staticmethod
     def fake(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
@@ -135,7 +144,7 @@ class conv_transpose2d:
     def run(y: Tensor, weight: Tensor, bias: Any, size: Any, *window: Any) -> Any:
         keywords = Window(*window).keywords()
         return fastequi.conv_transpose2d(
-            y, weight, bias, output_size=size, layout="NCHW", **keywords
+            y, _operand(weight), _operand(bias), output_size=size, layout="NCHW", **keywords
         )
 
     @staticmethod
@@ -175,7 +184,9 @@ class conv2d_weight_grad:
     @staticmethod
     def run(x: Tensor, y: Tensor, shape: Any, dtype: Any, *window: Any) -> Any:
         keywords = Window(*window).keywords()
-        return fastequi.conv2d_weight_grad(x, shape, y, dtype=dtype, layout="NCHW", **keywords)
+        return fastequi.conv2d_weight_grad(
+            x, shape, _operand(y), dtype=dtype, layout="NCHW", **keywords
+        )
 
     @staticmethod
     def fake(x: Tensor, y: Tensor, shape: Any, dtype: Any, *window: Any) -> Tensor:
