@@ -9,6 +9,7 @@ from fastequi.kernels.cpu import target
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
 GENERIC = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
 needs_avx512 = pytest.mark.skipif(target.NAME != "AVX-512", reason="the other tests ran on this")
+needs_x86 = pytest.mark.skipif(target.NAME == "NEON", reason="every 64-bit Arm chip has NEON")
 
 
 @needs_avx512
@@ -18,7 +19,11 @@ def test_the_kernels_under_avx2():
 
 
 @pytest.mark.parametrize(
-    ("name", "chip"), [pytest.param("AVX2", AVX2, marks=needs_avx512), ("generic", GENERIC)]
+    ("name", "chip"),
+    [
+        pytest.param("AVX2", AVX2, marks=needs_avx512),
+        pytest.param("generic", GENERIC, marks=needs_x86),
+    ],
 )
 def test_vector_widths_agree(name, chip):
     assert output_of(start_python(TESTS / "fingerprint.py", **chip)).split() == [name, *digests()]
