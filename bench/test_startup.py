@@ -35,9 +35,10 @@ def test_start(benchmark, tmp_path_factory, start):
 
     # The interpreter's own exit is left out.
     command = [sys.executable, "-c", f"{code}\nimport os; os._exit(0)"]
-    keywords = {"check": True, "env": os.environ | {"NUMBA_CACHE_DIR": str(cache)}}
+    # An installed package has its bytecode.
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
     benchmark.pedantic(
-        lambda: subprocess.run(command, **keywords),
+        lambda: subprocess.run(command, check=True, env=environment),
         setup=prepare,
         rounds=2 if is_first else 5,
         warmup_rounds=0 if is_first else 1,
