@@ -21,25 +21,27 @@ def evolve(step, a, b, steps):
 jitted_evolve = njit(evolve)
 
 
-@njit
+@njit(fastmath=True)
 def evolve_by_hand(a, b, steps):
-    """What a Numba user would write: the same nine taps, with an interior that vectorises."""
-    k, side = HEAT.astype(a.dtype), len(a)
+    """The same nine taps as plain loops. Unsigned indices let the interior vectorise."""
+    k0, k1, k2, k3, k4, k5, k6, k7, k8 = HEAT.astype(a.dtype).ravel()
+    side = len(a)
 
-    def cell(up, row, down, left, j, right):
+    def cell(a, up, i, down, left, j, right):
         return (
-            (k[0, 0] * up[left] + k[0, 1] * up[j] + k[0, 2] * up[right])
-            + (k[1, 0] * row[left] + k[1, 1] * row[j] + k[1, 2] * row[right])
-            + (k[2, 0] * down[left] + k[2, 1] * down[j] + k[2, 2] * down[right])
+            (k0 * a[up, left] + k1 * a[up, j] + k2 * a[up, right])
+            + (k3 * a[i, left] + k4 * a[i, j] + k5 * a[i, right])
+            + (k6 * a[down, left] + k7 * a[down, j] + k8 * a[down, right])
         )
 
     for _ in range(steps):
         for i in range(side):
-            up, row, down = a[i - 1], a[i], a[i + 1 - side]
+            up, down = np.uint64(i - 1 if i else side - 1), np.uint64(i + 1 if i < side - 1 else 0)
             for j in range(side - 2):
-                b[i, j + 1] = cell(up, row, down, j, j + 1, j + 2)
-            b[i, 0] = cell(up, row, down, side - 1, 0, 1)
-            b[i, side - 1] = cell(up, row, down, side - 2, side - 1, 0)
+                left, middle, right = np.uint64(j), np.uint64(j + 1), np.uint64(j + 2)
+                b[i, middle] = cell(a, up, i, down, left, middle, right)
+            b[i, 0] = cell(a, up, i, down, side - 1, 0, 1)
+            b[i, side - 1] = cell(a, up, i, down, side - 2, side - 1, 0)
         a, b = b, a
     return a
 
