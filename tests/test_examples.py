@@ -7,15 +7,17 @@ import sys
 from pathlib import Path
 
 import pytest
+from test_docs import ROOT, run_examples
 
 import fastequi
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 # The packages that an example needs, and the arguments that keep it short.
 NEEDS = {
     "reaction_diffusion": (["scipy"], []),
     "deblur": (["skimage"], []),
     "out_of_core": (["scipy", "dask", "zarr"], ["1500"]),
+    "shift_consistency": (["torch", "skimage", "huggingface_hub", "safetensors"], ["3"]),
 }
 
 
@@ -32,3 +34,10 @@ def test_example(example, tmp_path):
     assert len(re.findall(r"\d [mu]?s\b", printed)) >= 2, "a time beside the usual tool's"
     [picture] = tmp_path.glob("*.png")
     assert image.imread(picture)[..., :3].std() > 0.05
+
+
+@pytest.mark.parametrize(("page", "package"), [("hot-loops", "numba"), ("dask", "zarr")])
+def test_the_code_in_the_docs(page, package, tmp_path, monkeypatch):
+    pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    run_examples((ROOT / "docs" / f"{page}.md").read_text("utf-8"))
