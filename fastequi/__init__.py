@@ -1,21 +1,26 @@
 """Fast 2D convolution on Numba, translation equivariant to the last bit."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from . import reference
 from .cuda import cuda_available
-from .equivariance.check import check_equivariance
-from .equivariance.local import locally_connected2d
-from .equivariance.pooling import (
-    avg_pool2d,
-    blur_pool2d,
-    global_avg_pool2d,
-    global_max_pool2d,
-    max_pool2d,
-)
-from .equivariance.sampling import polyphase_downsample2d, polyphase_upsample2d, translate
 from .functional import conv2d
-from .gradients.calls import conv2d_weight_grad, conv_transpose2d
 from .layer import Conv2d, Plan
 from .threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    from .equivariance.check import check_equivariance
+    from .equivariance.local import locally_connected2d
+    from .equivariance.pooling import (
+        avg_pool2d,
+        blur_pool2d,
+        global_avg_pool2d,
+        global_max_pool2d,
+        max_pool2d,
+    )
+    from .equivariance.sampling import polyphase_downsample2d, polyphase_upsample2d, translate
+    from .gradients.calls import conv2d_weight_grad, conv_transpose2d
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,3 +44,24 @@ __all__ = [
     "set_num_threads",
     "translate",
 ]
+
+# These load on first use, which keeps `import fastequi` quick.
+_LATER = (
+    ".gradients.calls",
+    ".equivariance.pooling",
+    ".equivariance.sampling",
+    ".equivariance.local",
+    ".equivariance.check",
+)
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        for module in _LATER if name in __all__ else ():
+            if found := getattr(importlib.import_module(module, __name__), name, None):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -46,7 +46,7 @@ def test_a_new_image_or_batch_size_compiles_nothing():
 
         sizes = (1, 9, 9), (1, 1, 1), (0, 5, 5), (1, 300, 1), (1, 1, 300), (9, 7, 7), (2, 200, 150)
         weights = [(3, 3), (1, 3, 3, 3), (7, 3, 3, 3), (40, 3, 1, 1), (25, 27)]
-        for shape, layout, first in itertools.product(weights, ("NCHW", "NHWC"), sizes[:2]):
+        for shape, layout, first in itertools.product(weights, ("NCHW", "NHWC"), sizes[1::5]):
             forget_machine_code()
             for n, height, width in [first, *sizes]:
                 x = in_layout(np.ones((n, 3, height, width), "f4"), layout)

@@ -7,10 +7,11 @@ import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from ..kernels import summation
 from ..kernels.cpu import target, tiles
 from ..kernels.cpu.ahead import STREAMS_BYTES
 from ..kernels.cpu.blocks import Extent, Grid
-from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.copy import Axes, fill
 from ..kernels.cpu.direct import Direct, Siting, direct
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
@@ -43,7 +44,7 @@ class _Layout(NamedTuple):
 
 
 def _with_rows_joined(problem: Problem) -> Problem:
-    """A pointwise problem as one long row, which leaves no lanes empty at the ends of short ones."""
+    """A pointwise problem as one long row, so that no lanes idle at the ends of short ones."""
     rows, columns, views = problem.rows, problem.columns, (problem.x, problem.out)
     if any((s.taps, s.stride, s.before, s.after) != (1, 1, 0, 0) for s in (rows, columns)):
         return problem
@@ -197,7 +198,8 @@ class _DirectSum(ABC):
 
     def compile(self) -> None:
         self.tile()
-        stage()
+        direct()
+        staging.compile_transfers(self.problem, self.problem.sum_type)
         packer(self.panels(), self.available)
 
     def schedule(self) -> Schedule:
@@ -238,7 +240,7 @@ class _DirectSum(ABC):
             staging.staging(tables, problem.x, slides, layout.lines, staged, types, sum_type),
             finish(),
             staging.finishing(tables, problem.out, layout.sums, types, problem.options, sum_type),
-            staging.copier(sum_type) if self.reads_leftovers() else 0,
+            fill(self.size) if self.reads_leftovers() else 0,
             tables.add([0]),
             not any(slide.fill for slide in slides),
             layout.staged_bytes,
@@ -355,6 +357,8 @@ class PixelVectors(_OuterTiles):
 
     def arrange(self) -> None:
         outputs = self.problem.outputs
+        if outputs == 1 and self.problem.area > summation.SMALL_AREA:
+            raise Declined("a large kernel's rows can share their loads")
         if outputs >= 4 * self.lanes and self.problem.taps >= 128:
             raise Declined("channels fill vectors better")
         panels = ceil_div(outputs, target.REGISTERS // 4)

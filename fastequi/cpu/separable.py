@@ -71,6 +71,7 @@ class SeparablePasses:
 
     def compile(self) -> list[int]:
         packer(self.panels, self.available)
+        staging.compile_transfers(self.problem, self.dtype)
         depths = self.problem.rows.taps, 1
         return [separable(), *(tiles.column_tile_for(self.size, False, depth) for depth in depths)]
 

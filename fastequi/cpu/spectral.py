@@ -24,6 +24,7 @@ from .blocking import Blocking, ceil_div, finish_time, round_up
 from .packing import packer, panels_of, preparer
 
 _LEAST_AREA = 49
+_MANY_OUTPUTS = 16
 _SCRATCH_BYTES = 8 << 20  # exceeded only if a kernel's smallest tile needs more
 _SPECTRA_BYTES = 64 << 20
 
@@ -57,6 +58,8 @@ class Fourier:
             raise Declined("rounds by position")
         if not _LEAST_AREA <= problem.area <= settle.LARGEST_AREA:
             raise Declined("the kernel is too small or too large")
+        if problem.outputs >= _MANY_OUTPUTS and problem.area < 2 * _LEAST_AREA:
+            raise Declined("Winograd's algorithm is faster")
         if (rows.span, columns.span) != (rows.taps, columns.taps):
             raise Declined("dilated")
         self.problem, self.available = problem, available
@@ -115,6 +118,7 @@ class Fourier:
     def compile(self) -> list[int]:
         size = self.size
         packer(self.panels, self.available)
+        staging.compile_transfers(self.problem, self.dtype)
         return [
             spectral(size, self.exact),
             transform_kernels(size),
@@ -123,10 +127,6 @@ class Fourier:
             fourier.transform(size, True),
             settle.settle(size),
             tiles.column_tile_for(size, False, self.problem.rows.taps),
-            staging.copier(self.problem.x.dtype, self.problem.types.precision, self.dtype),
-            *staging.finishers(
-                self.problem.out, self.problem.types, self.problem.options, self.dtype
-            ),
         ]
 
     def error_factor(self, points: tuple[int, int]) -> float:
@@ -140,7 +140,7 @@ class Fourier:
         assert self.choice is not None
         problem, tables, size, dtype = self.problem, Tables(), self.size, self.dtype
         (blocking, rows, columns), slides = self.choice, (problem.rows, problem.columns)
-        task, prepare, of_columns, _, _, settler, column_tile, *_ = self.compile()
+        task, prepare, of_columns, _, _, settler, column_tile = self.compile()
         points = rows.cells // 2, columns.cells
         tile = transforms.tile(tables, points, dtype)
         kernels = Kernels(

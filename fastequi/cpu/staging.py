@@ -11,12 +11,12 @@ from ..geometry import Slide
 from ..kernels import padding
 from ..kernels.cpu import copy, target
 from ..kernels.cpu.copy import Axes
-from ..kernels.cpu.finish import Finishing
+from ..kernels.cpu.finish import Finishing, finish
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.stage import Axis, Run, Staging
+from ..kernels.cpu.stage import Axis, Run, Staging, stage
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
 from ..options import Options
-from ..problem import View
+from ..problem import Problem, View
 from .blocking import ceil_div, round_up
 
 
@@ -150,13 +150,13 @@ def staging(
             1 + types.reads_complex,
             x.dtype.itemsize // 2 * (x.dtype.kind == "c"),
             copier(x.dtype, types.precision, staged),
-            copier(staged),
+            copy.fill(staged.itemsize),
             tables.add([0]),
         )
     )
 
 
-def finishers(out: View, types: Types, options: Options, sum_type: DType) -> tuple[int, int]:
+def _finishers(out: View, types: Types, options: Options, sum_type: DType) -> tuple[int, int]:
     """The activation's routine, or 0, and the copy from the sums to the output."""
     sizes = sum_type.itemsize, types.precision.itemsize
     return (
@@ -165,11 +165,18 @@ def finishers(out: View, types: Types, options: Options, sum_type: DType) -> tup
     )
 
 
+def compile_transfers(problem: Problem, sum_type: DType) -> None:
+    """Compile all that `staging` and `finishing` can ask for."""
+    stage(), finish(), copy.fill(sum_type.itemsize)
+    copier(problem.x.dtype, problem.types.precision, sum_type)
+    _finishers(problem.out, problem.types, problem.options, sum_type)
+
+
 def finishing(
     tables: Tables, out: View, sums: Axes | None, types: Types, options: Options, sum_type: DType
 ) -> int:
     """The address of a `Finishing`. `sums` are their strides in scratch, or None if in `out`."""
-    activate, convert = finishers(out, types, options, sum_type)
+    activate, convert = _finishers(out, types, options, sum_type)
     return tables.add(
         Finishing(
             out.strides,

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from ..activations import ACTIVATIONS
-from ..formats import convert, float_format, stored_type
+from ..formats import NATIVE, convert, float_format, stored_type
 from ..trace import FLOATS, Value, branches, constant, loop, minimum, select, shuffle, when
 from . import target
 from .compiler import traced_routine
@@ -163,6 +163,18 @@ def copy(block: Copy, lanes: int, *forms: str) -> None:
                     _transposing(outer[2], inner, matrix_in, matrix_out, forms, lanes)
             else:
                 _elementwise(axes, source, target, forms[0], lambda value: convert(value, *forms))
+
+
+@traced_routine(Copy)
+def fill(block: Copy, size: int) -> None:
+    """`copy` for a source of one value that needs no conversion. It is much quicker to compile."""
+    element, lanes = stored_type(f"{NATIVE}u{size}"), target.lanes(max(size, 4))
+    *outer, inner = axes = _arranged(block.shape, block.source_strides, block.target_strides)
+    for contiguous in branches(inner.target.equals(size)):
+        value = broadcast(block.source, element, lanes if contiguous else 1)
+        for _, row in _walk(outer if contiguous else axes, block.source, block.target):
+            for i, count in _vectors(inner.count, lanes) if contiguous else [(0, None)]:
+                store(row + i * size, value, count)
 
 
 @traced_routine(Activate)

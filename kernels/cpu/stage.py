@@ -40,7 +40,7 @@ class Staging(NamedTuple):
     parts: int  # 2 if the sum reads complex values
     imaginary: int  # bytes from a source value to its imaginary part; 0 if it has none
     convert: int  # a copy from the source's format
-    move: int  # a copy within the staged format
+    fill: int  # a copy of one value in the staged format
     zero: int  # the address of one
 
 
@@ -120,4 +120,4 @@ def stage(block: Any) -> None:
                     to + part * staged.channels,
                     staged._replace(channels=staged.channels * parts),
                 )
-                call_routine(select(is_constant, staging.move, staging.convert), piece)
+                call_routine(select(is_constant, staging.fill, staging.convert), piece)
