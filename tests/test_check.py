@@ -243,3 +243,12 @@ def test_plots_show_the_errors(name):
     points = [line.get_ydata() for line in figure.axes[2].lines if line.get_marker() != "+"]
     assert sorted(np.concatenate(points)) == sorted(report.errors.values())
     pytest.importorskip("matplotlib.pyplot").close(figure)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_deep_polyphase_stride_is_not_mistaken_for_a_near_one(seed):
+    def f(x):
+        return fe.polyphase_downsample2d(fe.polyphase_downsample2d(x, 4)[0], 2)[0]
+
+    report = fe.check_equivariance(f, noise(np.random.default_rng(seed), (56, 56)))
+    assert (report.verdict, report.stride) == ("adaptive", 8)

@@ -1,6 +1,8 @@
 """Compare outputs, and find how far the output moves when the input does."""
 
+import functools
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +52,11 @@ def largest_magnitude(y: Array) -> float:
     return float(np.max(abs(widened(y)), initial=0, where=np.isfinite(widened(y))))
 
 
+def differs(a: Array, b: Array) -> Array:
+    """Where two arrays are not equal. NaN equals NaN."""
+    return (a != b) & ((a == a) | (b == b))
+
+
 def widened(y: Array) -> Array:
     return y.astype(complex if y.dtype.kind == "c" else float, copy=False)
 
@@ -64,11 +71,9 @@ class Meter:
     def errors(self, y: Array, expected: Array) -> Array:
         """Zero only where the two are equal, and infinite where just one is finite."""
         with np.errstate(all="ignore"):
-            differs = (y != expected) & ((y == y) | (expected == expected))
-            errors = np.zeros(y.shape)
-            gaps = abs(widened(y[differs]) - widened(expected[differs])) / self.scale
-        errors[differs] = np.maximum(np.where(np.isnan(gaps), np.inf, gaps), np.finfo(float).tiny)
-        return errors
+            gaps = abs(widened(y) - expected) / self.scale
+            sizes = np.fmin(np.maximum(gaps, np.finfo(float).tiny), np.inf)  # NaN becomes infinite
+            return np.where(differs(y, expected), sizes, 0)
 
     def change(self, shift: Pair) -> Array:
         """The map of errors for an output that should not move."""
@@ -102,7 +107,7 @@ class Meter:
         image = self.probe.image
         if (
             cells < self.probe.size[axis]
-            and not self.errors(image, np.roll(image, cells, 2 + axis)).any()
+            and not differs(image, np.roll(image, cells, 2 + axis)).any()
         ):
             name = ("rows", "columns")[axis]
             pattern = f"repeats every {cells} {name}" if cells > 1 else f"has identical {name}"
@@ -124,29 +129,50 @@ class Meter:
         if still.outputs == 1:
             period = self.period(axis, given)
             return still._replace(stride=period) if period else None
-        for stride in self.strides(axis, given):
-            self.refuse_repeats(axis, stride)
-            for step in self._likely_steps(axis, stride):
-                motion = still._replace(stride=stride, step=step)
-                if self._holds_inside(axis, motion):
-                    return motion
+        for stride, step in self._candidates(axis, given):
+            motion = still._replace(stride=stride, step=step)
+            # Half a turn is its own inverse, so even a mirror follows it.
+            if (step == 1 or 2 * stride != still.size) and self._holds_inside(axis, motion):
+                return motion
         return None
 
+    def _candidates(self, axis: int, given: Pair | None) -> Iterator[Pair]:
+        """Strides and steps to try. Those that fit the shapes go first, because under polyphase
+        sampling a stride near the true one can fit a few shifts by chance."""
+        _, _, size, outputs = self.still(axis)
+        for stride in self.strides(axis, given):
+            if size % stride == 0 and outputs * stride % size == 0:
+                self.refuse_repeats(axis, stride)
+                yield stride, outputs * stride // size
+        for stride in self.strides(axis, given):
+            self.refuse_repeats(axis, stride)
+            yield from ((stride, step) for step in self._likely_steps(axis, stride))
+
+    def _lines(self, y: Array, axis: int) -> Array:
+        """Each row or column of an output as one number: its projection on a random direction."""
+        cells = np.moveaxis(np.where(np.isfinite(y), widened(y), 0), 2 + axis, 0)
+        weights = np.random.default_rng(0).standard_normal(cells[0].size)
+        weights /= np.sqrt(np.square(weights).sum())
+        return (cells.reshape(len(cells), -1) / self.scale * weights).sum(1)
+
+    @functools.cached_property
+    def _base_lines(self) -> list[Array]:
+        return [self._lines(self.probe.base, axis) for axis in (0, 1)]
+
     def _likely_steps(self, axis: int, stride: int) -> list[int]:
-        """Match the lines of two outputs, each reduced to one number."""
-        lines = []
-        for y in (self.probe.base, self.probe.output(along(axis, stride))):
-            cells = np.moveaxis(np.nan_to_num(widened(y), posinf=0, neginf=0), 2 + axis, 0)
-            cells = cells.reshape(len(cells), -1) / self.scale
-            weights = np.random.default_rng(0).standard_normal(cells.shape[1])
-            lines.append((cells * (weights / np.linalg.norm(weights))).sum(1))
+        """The steps by which most lines of the output have moved."""
+        base, moved = (
+            self._base_lines[axis],
+            self._lines(self.probe.output(along(axis, stride)), axis),
+        )
+        steps, noise = np.arange(1, len(base) // 2 + 1), self.rtol + 1e-14
+        deepest = (len(base) - 1 + steps) // 2  # the line that a border would reach last
+        possible = steps[abs(moved[deepest] - base[deepest - steps]) <= 4 * noise].tolist()
 
         def mismatch(step: int) -> float:
-            return float(np.log(abs(lines[1] - np.roll(lines[0], step)) + self.rtol + 1e-14).sum())
+            return float(np.log(abs(moved - np.roll(base, step)) + noise).sum())
 
-        # Half a turn is its own inverse, so even a mirror follows it.
-        farthest = 1 if 2 * stride == self.probe.size[axis] else len(lines[0]) // 2
-        return sorted(range(1, farthest + 1), key=mismatch)[:_CANDIDATES]
+        return sorted(possible, key=mismatch)[:_CANDIDATES]
 
     def _holds_inside(self, axis: int, motion: Motion) -> bool:
         motions = (self.still(0), motion) if axis else (motion, self.still(1))

@@ -67,3 +67,26 @@ def test_ties_are_settled_as_on_the_cpu(to_device, to_host, rng):
 def test_the_checker_takes_device_arrays(to_device):
     report = fe.check_equivariance(CALLS["circular max"], to_device(X[:1]), [(1, 2)])
     assert (report.verdict, report.bitwise) == ("equivariant", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("max", "u1"),
+        ("circular max", "f4"),
+        ("average", "f2"),
+        ("global average", "f4"),
+        ("global max", "i2"),
+        ("translate and fill", ">i8"),
+        ("down and up", "c16"),
+        ("locally connected", "f4"),
+    ],
+)
+def test_kernels_compile_and_assemble(name, dtype, fake):
+    pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
+    from test_ptx import check_compiles
+
+    CALLS[name](abs(X[:1]).astype(dtype), device="cuda")
+    assert fake.kernels
+    for kernel in dict.fromkeys(fake.kernels):
+        check_compiles(kernel, (9, 0), name in ("global average", "down and up"))
