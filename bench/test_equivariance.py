@@ -8,6 +8,7 @@ import json
 import math
 import statistics
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -66,6 +67,7 @@ OPERATIONS = {
 }
 
 
+@functools.lru_cache(1)
 def calls(name, shape, layout):
     """Ours and the peer's, once they are seen to agree."""
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -79,7 +81,16 @@ def calls(name, shape, layout):
     return {"fastequi": ours, "peer": theirs}
 
 
-@pytest.mark.benchmark(max_time=0.04, min_rounds=3)
+@pytest.fixture(scope="module", autouse=True)
+def _settled_threads():
+    """A new thread may share its parent's core for a second, which stalls every small call."""
+    pair, deadline = calls("max pool 2x2", SHAPES[3], "NHWC"), time.monotonic() + 3
+    while time.monotonic() < deadline:
+        for call in pair.values():
+            call()
+
+
+@pytest.mark.benchmark(max_time=0.03, min_rounds=5)
 @pytest.mark.parametrize("engine", ["fastequi", "peer"])
 @pytest.mark.parametrize("layout", SPATIAL_AXES)
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)))
@@ -87,6 +98,15 @@ def calls(name, shape, layout):
 def test_toolkit(benchmark, name, shape, layout, engine):
     benchmark.group = f"{name} {shape} {layout}"
     benchmark(calls(name, shape, layout)[engine])
+
+
+@pytest.mark.benchmark(max_time=0.1)
+@pytest.mark.parametrize("engine", ["fastequi", "numpy"])
+@pytest.mark.parametrize(("shape", "dtype"), [((16, 7, 7, 2048), "f4"), ((1, 256, 256, 1), "c16")])
+def test_global_average_at_its_worst(benchmark, shape, dtype, engine):
+    x, benchmark.group = np.ones(shape, dtype), f"global avg {shape} {dtype}"
+    ours = functools.partial(fe.global_avg_pool2d, x, layout="NHWC")
+    benchmark(ours if engine == "fastequi" else functools.partial(x.mean, (1, 2)))
 
 
 def table(path):

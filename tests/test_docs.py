@@ -17,7 +17,9 @@ def run_examples(text):
         exec(block, scope)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/exactness.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/reference.md", "docs/exactness.md", "docs/equivariance.md"]
+)
 def test_examples(page):
     run_examples((ROOT / page).read_text("utf-8"))
 

@@ -19,7 +19,7 @@ from . import jobs, staging
 from .blocking import Cost, ceil_div, choose_blocks, round_up
 from .channelwise import by_parts, whole_of
 
-_RUN_BYTES = 2048
+_RUN_BYTES = 8192
 _BANDED_CYCLES = 100_000  # the least work on a plane that repays merging its bands
 
 
@@ -52,7 +52,7 @@ class PlaneJobs:
 
         # A pixel's channels stay together, since only long runs are prefetched well.
         grain = Extent(1, 1, min(channels, _RUN_BYTES // size) if x.is_interleaved else 1, 1, 1)
-        most = max(16 if across else 4 * lanes, L1_BYTES // size // grain.groups)
+        most = max(8 if across else 4 * lanes, L1_BYTES // size // grain.groups)
         chunk = Extent(1, 1, 1, min(height, max(1, most // width)), min(width, most))
         chunks = ceil_div(height, chunk.rows) * ceil_div(width, chunk.columns)
         whole = whole_of(out.shape)
@@ -84,6 +84,7 @@ class PlaneJobs:
             0 if in_place else staging.copier(x.dtype, work),
             staged,
             in_place and block.images * block.groups * cells * size <= L2_BYTES // 2,
+            chunk.rows * chunk.columns * x.strides.columns * (in_place and across and chunks > 1),
             pitch,
             area or cells,
             reductions.step_bits(area or cells),

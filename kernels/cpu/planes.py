@@ -53,7 +53,7 @@ class Chunk(NamedTuple):
     cells: int
     cell_step: int
     is_first: int
-    ahead: int  # from each cell to one that the next task reads
+    ahead: int  # from each cell to one that will be read soon
 
 
 class Stages(NamedTuple):
@@ -72,7 +72,8 @@ class Planes(NamedTuple):
     x: Axes
     convert: int  # a copy into scratch; 0 if chunks are read where they lie
     staged: Axes
-    prefetches: int
+    fits_cache: int  # whether the second pass can fetch the next task's planes
+    lead: int  # how far ahead to fetch otherwise
     pitch: int
     area: int
     bits: int
@@ -123,7 +124,7 @@ class _Sweep(NamedTuple):
         rows = ((cell, planes) for cell in loop(0, chunk.cells))
         for cell, count in rows if self.across else _vectors(chunk.cells, lanes):
             values = load(address + cell * chunk.cell_step, stored_type(self.form), lanes, count)
-            if adds:  # which is busy, while the first pass waits for memory
+            if adds or self.across:  # the processor foresees only the first pass along a plane
                 prefetch(address + cell * chunk.cell_step + chunk.ahead)
             for total, term in zip(totals, terms(values), strict=False):
                 if count is not None and not self.across:
@@ -193,7 +194,7 @@ def reduce_planes(task: Any) -> None:
 
     first, stop = (job.chunk_count * edge // whole.outputs for edge in (band, band + 1))
     following = locate_axes(job.grid, task.number + 1)[0]
-    ahead = select(job.prefetches > 0, offset(following, job.x) - offset(at, job.x), 0)
+    to_next_task = offset(following, job.x) - offset(at, job.x)
     is_staged = Cell(constant(-1))
     for turn in loop(0, 2):
         sweep = select(turn.equals(0), stages.peaks, stages.sums)
@@ -203,15 +204,18 @@ def reduce_planes(task: Any) -> None:
             with when(copies & is_staged.value.differs(number)):
                 shape, is_staged.value = Axes(*size[:2], *cells[2:]), number
                 call_routine(job.convert, Copy(shape, source, job.x, staged, strides))
-            address, count = select(copies, staged, source), cells.rows * cells.columns
+            address: Any = select(copies, staged, source)
+            is_first: Any = number.equals(first)
+            is_cached = (job.fits_cache > 0) & turn.equals(1)
+            ahead: Any = select(is_cached, to_next_task, job.lead)
             chunk = Chunk(
                 state,
                 address,
                 strides.images,
                 strides.channels,
-                count,
+                cells.rows * cells.columns,
                 strides.columns,
-                number.equals(first),
+                is_first,
                 ahead,
             )
             call_routine(sweep, chunk)
@@ -220,6 +224,6 @@ def reduce_planes(task: Any) -> None:
         call_routine(stages.exchange, Copy(words, *own, *shared))
     with when(stages.conclude.differs(0) & band.equals(0)):
         call_routine(stages.conclude, state)
-        results, value = _slot(state, STATE_WORDS, constant(0)), job.result_size
+        results, value = task.scratch + STATE_WORDS * job.pitch, job.result_size
         packed, to = Axes(size.channels * value, value, 0, 0), task.out + offset(at, job.out)
         call_routine(job.deliver, Copy(size, results, packed, to, job.out))

@@ -101,7 +101,7 @@ def locate_axes(grid: Any, number: Value) -> tuple[Any, Any]:
 
 def choose(condition: Value, chosen: Any, otherwise: Any) -> Any:
     """`select` for two sets of strides."""
-    return Axes(*(select(condition, *pair) for pair in zip(chosen, otherwise, strict=True)))
+    return chosen._make(select(condition, *pair) for pair in zip(chosen, otherwise, strict=True))
 
 
 def _reach(motion: Any, first: Value, outputs: Value) -> tuple[Value, Value, Value]:
@@ -123,8 +123,10 @@ def pool(task: Any) -> None:
     with when(~in_place):
         call_routine(job.stage, Stage(job.staging, task.x, task.scratch, at, shape, 0))
     corner = task.x + offset(at._replace(rows=top, columns=left), job.x)
-    source, cells = select(in_place, corner, task.scratch), choose(in_place, job.x, job.staged)
-    down, steps = Taps(rows.taps, cells.rows), cells._replace(rows=cells.rows * rows.stride)
+    source: Any = select(in_place, corner, task.scratch)
+    cells = choose(in_place, job.x, job.staged)
+    down: Any = Taps(rows.taps, cells.rows)
+    steps = cells._replace(rows=cells.rows * rows.stride)
 
     by_column, column_results = job.column_offset > 0, task.scratch + job.column_offset
     with when(by_column):
@@ -136,7 +138,7 @@ def pool(task: Any) -> None:
     down = down._replace(cells=select(by_column, 1, down.cells))
 
     waits, in_out = job.result_offset > 0, task.out + offset(at, job.result_strides)
-    result = select(waits, task.scratch + job.result_offset, in_out)
+    result: Any = select(waits, task.scratch + job.result_offset, in_out)
     across = Taps(columns.taps, steps.columns)
     steps = steps._replace(columns=steps.columns * columns.stride)
     block = Copy(shape, source, steps, result, job.result_strides)
