@@ -35,7 +35,7 @@ def dispatch(problem: Problem, threads: int, home: int | None = None) -> Schedul
         schedule, why = _automatic(problem, threads)
     else:
         gpu = named_gpu(device, home)
-        problem = _travelled(problem) if (gpu is None) != (home is None) else problem
+        problem = travelled(problem) if (gpu is None) != (home is None) else problem
         schedule = _cheapest(_on_gpu(problem, gpu) if gpu else _on_cpu(problem, threads))
         why = "as asked" if device not in (None, "auto") else "where x is"
     schedule.device_reason = why
@@ -53,13 +53,13 @@ def _automatic(problem: Problem, threads: int) -> tuple[Schedule, str]:
         return _cheapest(on_cpu), "auto: there is no usable GPU"
     from .cuda.costs import CLOCK
 
-    on_gpu = _on_gpu(_travelled(problem), named_gpu("cuda", None))
+    on_gpu = _on_gpu(travelled(problem), named_gpu("cuda", None))
     there = travel + min(proposal.cycles for proposal in on_gpu) / CLOCK
     why = f"auto: an estimated {here * 1e3:.2g} ms on the CPU, {there * 1e3:.2g} ms by the GPU"
     return _cheapest(on_gpu if there < here else on_cpu), why
 
 
-def _travelled(problem: Problem) -> Problem:
+def travelled(problem: Problem) -> Problem:
     """The problem for copies of x and out on the other device."""
     x, out = (v._replace(strides=Axes(*dense_strides(v))) for v in (problem.x, problem.out))
     return dataclasses.replace(problem, x=x, out=out)

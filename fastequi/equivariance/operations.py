@@ -17,7 +17,7 @@ from ..arrays import NUMPY, Array, Origin, accept, is_chunked
 from ..cpu import local, moving, planes, pooling
 from ..cpu.channelwise import Planner
 from ..cuda.work import named_gpu, on_host
-from ..dispatch import _travelled, execute
+from ..dispatch import execute, travelled
 from ..dtypes import FLOAT32, DType, Types
 from ..functional import CACHED_PLANS, _is_plain
 from ..kernels.cpu.copy import Axes
@@ -193,7 +193,7 @@ def _dispatch(operation: Operation, thread_count: int, home: int | None) -> Sche
     if home is None:
         check_allocation(problem.out_shape, problem.out.dtype)
     if (gpu is None) != (home is None):
-        problem = _travelled(problem)
+        problem = travelled(problem)
     if gpu is None:
         return _CPU_PLANNERS[name](name, problem, thread_count)
     from ..cuda import toolkit
