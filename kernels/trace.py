@@ -7,6 +7,8 @@ and vectors alike.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -49,7 +51,11 @@ def _comparison(symbol: str) -> Callable[..., Value]:
     return compare
 
 
-class Value:
+# To a type checker, a Value may then stand in a record's integer fields, as it does when traced.
+_StandsForNumbers: Any = object
+
+
+class Value(_StandsForNumbers):
     """A scalar or vector of floats or signed integers in the function being compiled."""
 
     def __init__(self, value: ir.Value) -> None:
@@ -156,6 +162,10 @@ def llvm(name: str, first: Value, *rest: Operand) -> Value:
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:
     return llvm("fma", a, b, c)
+
+
+def total(values: Sequence[Value]) -> Value:
+    return functools.reduce(operator.add, values)
 
 
 def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:

@@ -214,7 +214,8 @@ class MinimalFiltering:
         tile_count = sweeps * ceil_div(layout.tiles, self.direct.heights[0])
         details = Winograd(
             Grid(self.direct.whole, block),
-            *map(walk, slides, self.cuts),
+            walk(problem.rows, self.cuts[0]),
+            walk(problem.columns, self.cuts[1]),
             weights,
             self.panel_count // problem.groups,
             stage(),

@@ -30,4 +30,4 @@ def locate(grid: Any, number: Value) -> tuple[Any, Any]:
             start.value, rest.value = rest.value % count * block, rest.value // count
         starts.append(start.value)
         sizes.append(minimum(block, whole - start.value))
-    return Extent(*starts[::-1]), Extent(*sizes[::-1])  # type: ignore[arg-type]
+    return Extent(*starts[::-1]), Extent(*sizes[::-1])

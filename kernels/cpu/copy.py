@@ -44,7 +44,7 @@ class Activate(NamedTuple):
 
 
 class _Axis(NamedTuple):
-    count: Value
+    length: Value
     source: Value
     target: Value
 
@@ -59,15 +59,15 @@ def _swap_if(condition: Value, a: _Axis, b: _Axis) -> tuple[_Axis, _Axis]:
 def _arranged(shape: Axes, source: Axes, target: Axes) -> list[_Axis]:
     """The axes from the target's slowest to its fastest, contiguous ones merged into the last."""
     axes = [_Axis(*fields) for fields in zip(shape, source, target, strict=True)]  # type: ignore[arg-type]
-    axes = [a._replace(target=select(a.count.equals(1), 2**62, a.target)) for a in axes]
+    axes = [a._replace(target=select(a.length.equals(1), 2**62, a.target)) for a in axes]
     for i, j in ((0, 1), (2, 3), (0, 2), (1, 3), (1, 2)):
         axes[i], axes[j] = _swap_if(abs(axes[i].target) < abs(axes[j].target), axes[i], axes[j])
     for i in (2, 1):
         outer, inner = axes[i], axes[3]
-        joins = outer.source.equals(inner.count * inner.source)
-        joins &= outer.target.equals(inner.count * inner.target)
-        axes[3] = inner._replace(count=inner.count * select(joins, outer.count, 1))
-        axes[i] = outer._replace(count=select(joins, 1, outer.count))
+        joins = outer.source.equals(inner.length * inner.source)
+        joins &= outer.target.equals(inner.length * inner.target)
+        axes[3] = inner._replace(length=inner.length * select(joins, outer.length, 1))
+        axes[i] = outer._replace(length=select(joins, 1, outer.length))
     return axes
 
 
@@ -75,7 +75,7 @@ def _walk(axes: list[_Axis], source: Value, target: Value) -> Iterator[tuple[Val
     if not axes:
         yield source, target
         return
-    for i in loop(0, axes[0].count):
+    for i in loop(0, axes[0].length):
         yield from _walk(axes[1:], source + i * axes[0].source, target + i * axes[0].target)
 
 
@@ -111,9 +111,9 @@ def _transposing(
     across: _Axis, along: _Axis, source: Value, target: Value, forms: tuple[str, ...], lanes: int
 ) -> None:
     """Copy a matrix that is contiguous `across` in the source and `along` in the target."""
-    for i in loop(0, across.count, lanes):
-        for j in loop(0, along.count, lanes):
-            tall, wide = across.count - i, along.count - j
+    for i in loop(0, across.length, lanes):
+        for j in loop(0, along.length, lanes):
+            tall, wide = across.length - i, along.length - j
             at = source + i * across.source + j * along.source
             rows = []
             for k in range(1, lanes + 1):  # a short square repeats its last row
@@ -135,7 +135,7 @@ def _elementwise(
 
 
 @traced_routine(Copy)
-def copy(block: Copy, lanes: int, *forms: str) -> None:
+def copy(block: Any, lanes: int, *forms: str) -> None:
     """Copy from the first format to the last, rounding to each one between."""
     source, target = block.source, block.target
     size_in, size_out = int(forms[0][2:]), int(forms[-1][2:])
@@ -148,15 +148,15 @@ def copy(block: Copy, lanes: int, *forms: str) -> None:
         done |= fits
         with when(fits):
             for row_in, row_out in _walk(outer, source, target):
-                for i, count in _vectors(inner.count, lanes):
+                for i, count in _vectors(inner.length, lanes):
                     values = _load_every(step, row_in + i * step * size_in, forms[0], lanes, count)
                     store(row_out + i * size_out, convert(values, *forms), count)
 
     with when(~done):
-        for i in (0, 1):
-            closer = outer[i].source.equals(size_in) & (outer[i].count > 1)
-            outer[i], outer[2] = _swap_if(closer, outer[i], outer[2])
-        filled = minimum(outer[2].count, lanes) * minimum(inner.count, lanes) >= 2 * lanes
+        for at in (0, 1):
+            closer = outer[at].source.equals(size_in) & (outer[at].length > 1)
+            outer[at], outer[2] = _swap_if(closer, outer[at], outer[2])
+        filled = minimum(outer[2].length, lanes) * minimum(inner.length, lanes) >= 2 * lanes
         for transposes in branches(contiguous & outer[2].source.equals(size_in) & filled):
             if transposes:
                 for matrix_in, matrix_out in _walk(outer[:2], source, target):
@@ -166,19 +166,19 @@ def copy(block: Copy, lanes: int, *forms: str) -> None:
 
 
 @traced_routine(Copy)
-def fill(block: Copy, size: int) -> None:
+def fill(block: Any, size: int) -> None:
     """`copy` for a source of one value that needs no conversion. It is much quicker to compile."""
     element, lanes = stored_type(f"{NATIVE}u{size}"), target.lanes(max(size, 4))
     *outer, inner = axes = _arranged(block.shape, block.source_strides, block.target_strides)
     for contiguous in branches(inner.target.equals(size)):
         value = broadcast(block.source, element, lanes if contiguous else 1)
         for _, row in _walk(outer if contiguous else axes, block.source, block.target):
-            for i, count in _vectors(inner.count, lanes) if contiguous else [(0, None)]:
+            for i, count in _vectors(inner.length, lanes) if contiguous else [(0, None)]:
                 store(row + i * size, value, count)
 
 
 @traced_routine(Activate)
-def activate(block: Activate, name: str, size: int, precision: int) -> None:
+def activate(block: Any, name: str, size: int, precision: int) -> None:
     """Apply an activation in place to floats of `size` bytes, computing with `precision` bytes."""
     stored, working, lanes = float_format(size), float_format(precision), target.lanes(size)
     slope = load(block.slope, FLOATS[precision])
@@ -193,9 +193,9 @@ def activate(block: Activate, name: str, size: int, precision: int) -> None:
             continue
         for row, _ in _walk(outer, block.address, block.address):
             # An activation is one long chain, so several vectors go through it side by side.
-            whole = inner.count & -(_ABREAST * lanes)
+            whole = inner.length & -(_ABREAST * lanes)
             for at in loop(row, row + whole * size, _ABREAST * lanes * size):
                 store(at, change(load(at, FLOATS[size], _ABREAST * lanes)))
-            for i in loop(whole, inner.count, lanes):
-                values = load(row + i * size, FLOATS[size], lanes, inner.count - i)
-                store(row + i * size, change(values), inner.count - i)
+            for i in loop(whole, inner.length, lanes):
+                values = load(row + i * size, FLOATS[size], lanes, inner.length - i)
+                store(row + i * size, change(values), inner.length - i)

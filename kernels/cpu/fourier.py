@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, when
+from ..trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, total, when
 from . import target
 from .compiler import traced_routine
 from .memory import broadcast, load, opaque, store, transpose
@@ -107,8 +107,8 @@ def _butterfly(points: Sequence[Complex]) -> list[Complex]:
             (j, points[j].plus(points[-j]), points[j].plus(points[-j], 2))
             for j in range(1, n // 2 + 1)
         ]
-        for k, total, _ in pairs:
-            results[0] = results[0].plus(total)
+        for k, pair, _ in pairs:
+            results[0] = results[0].plus(pair)
             even, odd = points[0], None
             for j, both, difference in pairs:
                 root = cmath.rect(1, 2 * math.pi * (j * k % n) / n)
@@ -201,7 +201,7 @@ def transform_columns(plane: Any, size: int) -> None:
         _turn(tile, plane.spectrum, column, plane.strip, size, into_strip=False)
     for at, (upper, lower) in ((plane.sums, squares), (plane.sums + size, poison)):
         both = upper.value + lower.value
-        store(at, sum((both[lane] for lane in range(lanes)), load(at, real)))
+        store(at, total([load(at, real), *(both[lane] for lane in range(lanes))]))
 
 
 def invert_columns(

@@ -84,7 +84,7 @@ def fold(job: Any, form: str, averages: bool) -> None:
         done |= fits
         with when(fits):
             for source, to in _walk(outer, block.source, block.target):
-                for i, count in _vectors(inner.count, lanes):
+                for i, count in _vectors(inner.length, lanes):
                     store(
                         to + i * size, window(source + i * step * size, step, lanes, count), count
                     )

@@ -55,7 +55,7 @@ def separable(task: Any) -> None:
     panel = first_panel(task.weights) + at.groups * job.panel_bytes
     for term in loop(0, job.rank):
         weights = panel + term * job.term_bytes
-        ends = (1, 0), (term.equals(0), term.equals(job.rank - 1))
+        ends: Any = (1, 0), (term.equals(0), term.equals(job.rank - 1))
         for step, (is_first, is_last) in zip((job.down, job.across), ends, strict=True):
             x, weight, out = step.start
             sweep = Sweep(

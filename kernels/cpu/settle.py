@@ -200,7 +200,7 @@ def _by_tile(b: _Block) -> None:
             pending = Cell(constant(0))
             for row in loop(top, minimum(top + COLUMN_ROWS, job.rows)):
                 pending.value += count_lanes(b.pending(row, column))
-            with when(4 * pending.value > COLUMN_ROWS * b.lanes):
+            with when(pending.value * 4 > COLUMN_ROWS * b.lanes):
                 site = Site(b.x(0, top, column), 0, b.sum(top, column), b.lanes, job.rows - top)
                 store_record(job.work, site, count.value)
                 count.value += 1
@@ -270,6 +270,6 @@ def settle(job: Any, size: int) -> None:
         if scatters:
             _by_scattering(b)
         else:
-            with when(4 * pending.value > COLUMN_ROWS * b.lanes):
+            with when(pending.value * 4 > COLUMN_ROWS * b.lanes):
                 _by_tile(b)
             _by_pixel(b)

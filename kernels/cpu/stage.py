@@ -57,7 +57,7 @@ class _Segment(NamedTuple):
     """Cells that one strided read fills."""
 
     cell: Value
-    count: Value
+    cells: Value
     source: Value  # an index, or FILLED
     step: Value
 
@@ -93,7 +93,7 @@ def _segments(axis: Any, first_output: Value, outputs: Value) -> Iterator[_Segme
             position = run.position + first_output * axis.stride + done.value * axis.step
             segment = _segment(axis, position, run.cell + done.value, cells - done.value)
             yield segment
-            done.value += segment.count
+            done.value += segment.cells
 
 
 @traced_routine(Stage)
@@ -114,7 +114,7 @@ def stage(block: Any) -> None:
                 is_constant = is_filled | (part > staging.imaginary)
                 value = select(is_filled, fill + 8 * part, staging.zero)
                 piece = Copy(
-                    Axes(block.shape.images, channels, rows.count, columns.count),
+                    Axes(block.shape.images, channels, rows.cells, columns.cells),
                     select(is_constant, value, origin + part * staging.imaginary),
                     Axes(*(select(is_constant, 0, stride) for stride in strides)),
                     to + part * staged.channels,

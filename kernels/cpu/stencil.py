@@ -88,9 +88,8 @@ def pixel_stencil(task: Any, size: int, height: int) -> None:
         skipped = select(column < own.inner_start, 0, own.inner_stop - own.inner_start)
         entry = (column - skipped) // lanes * job.width + v
         values = [Cell(broadcast(job.fill, real, lanes)) for _ in rows]
-        for place in loop(
-            *(load_record(own.edges, int, entry + i) for i in (0, 1)), size_of(Patch)
-        ):
+        start, stop = (load_record(own.edges, int, entry + i) for i in (0, 1))
+        for place in loop(start, stop, size_of(Patch)):
             patch = load_record(place, Patch)
             for row, value in zip(rows, values, strict=True):
                 value.value = load_lanes(row + patch.offset, patch.lanes, value.value)

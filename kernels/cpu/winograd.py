@@ -9,7 +9,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..minimal_filtering import Filtering, matrices, transform
-from ..trace import F64, FLOATS, Cell, Value, branches, constant, fma, loop, minimum, select, when
+from ..trace import (
+    F64,
+    FLOATS,
+    Cell,
+    Value,
+    branches,
+    constant,
+    fma,
+    loop,
+    minimum,
+    select,
+    total,
+    when,
+)
 from . import target
 from .ahead import Ahead, start_streams
 from .blocks import Grid, locate
@@ -187,7 +200,7 @@ def winograd(task: Any, size: int, down: Filtering, across: Filtering) -> None:
 
         image, channel, top, left = place
         for i, row in enumerate(transform(matrices(down).output, matrices(across).output, read)):
-            nonfinite.value = fma(sum(row[1:], row[0]), zero, nonfinite.value)
+            nonfinite.value = fma(total(row), zero, nonfinite.value)
             with when(top + i * job.rows.spacing < block.rows):
                 to = sums + offset((image, channel, top + i * job.rows.spacing, left), job.sums)
                 for j, value in enumerate(row):
