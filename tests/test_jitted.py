@@ -48,6 +48,8 @@ def each(plans, x, out, short):
         (LAYER, noise(700, 900)),  # planned as several tasks
         (Conv2d(KERNEL, 2, stride=2, padding=3), np.arange(42, dtype=np.uint8).reshape(6, 7)),
         (Conv2d(noise(16, 3, 3, 3), noise(16), activation="relu"), noise(2, 3, 9, 9)),
+        (Conv2d(noise(63, 63), padding_mode="reflect"), noise(300, 300)),  # large enough for an FFT
+        (Conv2d(noise(64, 64, 3, 3), exact=False), noise(1, 64, 30, 30)),  # and for Winograd
         (LAYER, noise(0, 3, 9, 9)),
     ],
 )
