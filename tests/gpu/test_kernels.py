@@ -133,6 +133,7 @@ def test_64_bit_indices(algorithm, rng, monkeypatch):
     x, weight = noise(rng, (2, 3, 9, 11)), noise(rng, (5, 3, 2, 3))
     if algorithm is gemm.ImplicitGemm:
         check(x, weight, stride=2**33, padding=2**32 + 1, padding_mode="circular")
+    check(x, weight, stride=(2**33, 1), dilation=(2**34, 1), padding_mode="symmetric")
     monkeypatch.setattr(convolution, "style_and_frame", wide)
     check(x, weight, padding=4, padding_mode="reflect")
 
