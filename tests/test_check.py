@@ -120,6 +120,7 @@ def test_errors_are_shares_of_the_largest_output():
 
     report = fe.check_equivariance(f, X, [(1, 0), (-3, 37)])
     assert list(report.errors) == [(1, 0), (-3, 37)]
+    assert list(fe.check_equivariance(f, X, (1, 2)).errors) == [(1, 2)]
     for shift, error in report.errors.items():
         gap = f(np.roll(X, shift, (2, 3))) - np.roll(f(X), shift, (2, 3))
         assert error == pytest.approx(abs(gap).max() / abs(f(X)).max())

@@ -73,6 +73,8 @@ def _real(name: str, value: Any) -> float:
 def _parse_shifts(shifts: Any) -> list[Pair]:
     if not isinstance(shifts, Iterable) or isinstance(shifts, str):
         raise TypeError(f"shifts must be a list of (rows, columns) pairs, got {shifts!r}")
+    if isinstance(shifts, tuple) and len(shifts) == 2 and all(map(np.isscalar, shifts)):
+        shifts = [shifts]  # one shift, as `translate` takes it
     return list(dict.fromkeys(map(parse_shift, shifts)))
 
 
