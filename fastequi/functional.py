@@ -20,6 +20,7 @@ from .schedule import Schedule
 from .weights import real_weights
 
 CACHED_PLANS = 256
+_SMALL_BYTES = 4096
 
 
 def conv2d(
@@ -91,8 +92,9 @@ def conv2d(
     )  # fmt: skip
     # Spelled out twice, since unpacking a tuple of them costs a tenth of a small call.
     try:
-        if not (_is_plain(stride) and _is_plain(padding) and _is_plain(dilation)):
-            raise TypeError
+        for pair in (stride, padding, dilation):
+            if type(pair) is tuple and not _is_plain(pair):
+                raise TypeError
         schedule = _schedule(
             arrays, threads.count, stride, padding, dilation, groups, padding_mode, fill,
             activation, layout, flip, dtype, exact, device,
@@ -108,11 +110,19 @@ def conv2d(
 
     problem = schedule.problem
     if out is None:
-        out = origin.empty(problem.out_shape, problem.out.dtype)
+        out = (np.empty if is_plain else origin.empty)(problem.out_shape, problem.out.dtype)
     if schedule.on_gpu:
         schedule.on_gpu.run_once(x, weight, bias, out, origin.stream)
     elif is_plain:
-        schedule.run(x, schedule.prepare(*real_weights(problem, weight, bias)), out)
+        # Small weights are quicker to compare with the last call's than to prepare again.
+        is_small = weight.nbytes <= _SMALL_BYTES
+        content = is_small and (weight.tobytes(), bias is None or bias.tobytes())
+        last_content, prepared = schedule.last_weights
+        if content != last_content:
+            prepared = schedule.prepare(*real_weights(problem, weight, bias))
+            if is_small and prepared.nbytes <= 8 * _SMALL_BYTES:
+                schedule.last_weights = content, prepared
+        schedule.run(x, prepared, out)
         return out if given is None else given
     else:
         prepared = _prepare(schedule, on_cpu(weight), on_cpu(bias))
@@ -132,8 +142,6 @@ def _prepare(schedule: Schedule, weight: Any, bias: Any) -> Any:
 
 def _is_plain(value: Any) -> bool:
     """Whether equal values are equally valid: (2.0, 2) equals (2, 2) but is not a stride."""
-    if type(value) is not tuple:
-        return True
     for item in value:
         if type(item) is not int and not (type(item) is tuple and _is_plain(item)):
             return False

@@ -10,7 +10,7 @@ from .problem import Problem
 
 @dataclass(slots=True)
 class Schedule:
-    """Everything decided for one problem. It holds no weights."""
+    """Everything decided for one problem."""
 
     problem: Problem
     device: str
@@ -24,6 +24,7 @@ class Schedule:
     job: int = 0  # on the CPU, the address of the job that `run` launches
     keep_alive: Any = None
     reason: str = ""
+    last_weights: tuple[Any, Any] = None, None  # `conv2d`'s: their bytes, and them prepared
     device_reason: str = ""
     # A `cuda.convolution.Runner`. Then `prepare` takes the caller's weights, not real ones, `run`
     # takes a stream too, and threads, tasks and scratch count threads, blocks and shared memory.
