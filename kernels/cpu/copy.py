@@ -56,7 +56,7 @@ def _swap_if(condition: Value, a: _Axis, b: _Axis) -> tuple[_Axis, _Axis]:
     return choose(b, a), choose(a, b)
 
 
-def _arranged(shape: Axes, source: Axes, target: Axes) -> list[_Axis]:
+def arranged(shape: Axes, source: Axes, target: Axes) -> list[_Axis]:
     """The axes from the target's slowest to its fastest, contiguous ones merged into the last."""
     axes = [_Axis(*fields) for fields in zip(shape, source, target, strict=True)]  # type: ignore[arg-type]
     axes = [a._replace(target=select(a.length.equals(1), 2**62, a.target)) for a in axes]
@@ -71,15 +71,15 @@ def _arranged(shape: Axes, source: Axes, target: Axes) -> list[_Axis]:
     return axes
 
 
-def _walk(axes: list[_Axis], source: Value, target: Value) -> Iterator[tuple[Value, Value]]:
+def walk(axes: list[_Axis], source: Value, target: Value) -> Iterator[tuple[Value, Value]]:
     if not axes:
         yield source, target
         return
     for i in loop(0, axes[0].length):
-        yield from _walk(axes[1:], source + i * axes[0].source, target + i * axes[0].target)
+        yield from walk(axes[1:], source + i * axes[0].source, target + i * axes[0].target)
 
 
-def _vectors(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+def vectors(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
     """(start, None) for each whole vector, then (start, count) for the rest."""
     whole = count & -lanes
     for start in loop(0, whole, lanes):
@@ -88,7 +88,7 @@ def _vectors(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
         yield whole, count - whole
 
 
-def _load_every(step: int, address: Value, form: str, lanes: int, count: Value | None) -> Value:
+def load_every(step: int, address: Value, form: str, lanes: int, count: Value | None) -> Value:
     """A vector of every `step`th value, reading nothing after the last one."""
     element, size = stored_type(form), int(form[2:])
     if step == 0:
@@ -130,7 +130,7 @@ def _transposing(
 def _elementwise(
     axes: list[_Axis], source: Value, target: Value, form: str, change: Callable[[Value], Value]
 ) -> None:
-    for cell_in, cell_out in _walk(axes, source, target):
+    for cell_in, cell_out in walk(axes, source, target):
         store(cell_out, change(load(cell_in, stored_type(form))))
 
 
@@ -139,7 +139,7 @@ def copy(block: Any, lanes: int, *forms: str) -> None:
     """Copy from the first format to the last, rounding to each one between."""
     source, target = block.source, block.target
     size_in, size_out = int(forms[0][2:]), int(forms[-1][2:])
-    *outer, inner = axes = _arranged(block.shape, block.source_strides, block.target_strides)
+    *outer, inner = axes = arranged(block.shape, block.source_strides, block.target_strides)
     contiguous = inner.target.equals(size_out)
 
     done = constant(0).equals(1)
@@ -147,9 +147,9 @@ def copy(block: Any, lanes: int, *forms: str) -> None:
         fits = contiguous & inner.source.equals(step * size_in)
         done |= fits
         with when(fits):
-            for row_in, row_out in _walk(outer, source, target):
-                for i, count in _vectors(inner.length, lanes):
-                    values = _load_every(step, row_in + i * step * size_in, forms[0], lanes, count)
+            for row_in, row_out in walk(outer, source, target):
+                for i, count in vectors(inner.length, lanes):
+                    values = load_every(step, row_in + i * step * size_in, forms[0], lanes, count)
                     store(row_out + i * size_out, convert(values, *forms), count)
 
     with when(~done):
@@ -159,7 +159,7 @@ def copy(block: Any, lanes: int, *forms: str) -> None:
         filled = minimum(outer[2].length, lanes) * minimum(inner.length, lanes) >= 2 * lanes
         for transposes in branches(contiguous & outer[2].source.equals(size_in) & filled):
             if transposes:
-                for matrix_in, matrix_out in _walk(outer[:2], source, target):
+                for matrix_in, matrix_out in walk(outer[:2], source, target):
                     _transposing(outer[2], inner, matrix_in, matrix_out, forms, lanes)
             else:
                 _elementwise(axes, source, target, forms[0], lambda value: convert(value, *forms))
@@ -169,11 +169,11 @@ def copy(block: Any, lanes: int, *forms: str) -> None:
 def fill(block: Any, size: int) -> None:
     """`copy` for a source of one value that needs no conversion. It is much quicker to compile."""
     element, lanes = stored_type(f"{NATIVE}u{size}"), target.lanes(max(size, 4))
-    *outer, inner = axes = _arranged(block.shape, block.source_strides, block.target_strides)
+    *outer, inner = axes = arranged(block.shape, block.source_strides, block.target_strides)
     for contiguous in branches(inner.target.equals(size)):
         value = broadcast(block.source, element, lanes if contiguous else 1)
-        for _, row in _walk(outer if contiguous else axes, block.source, block.target):
-            for i, count in _vectors(inner.length, lanes) if contiguous else [(0, None)]:
+        for _, row in walk(outer if contiguous else axes, block.source, block.target):
+            for i, count in vectors(inner.length, lanes) if contiguous else [(0, None)]:
                 store(row + i * size, value, count)
 
 
@@ -186,12 +186,12 @@ def activate(block: Any, name: str, size: int, precision: int) -> None:
     def change(values: Value) -> Value:
         return convert(ACTIVATIONS[name](convert(values, stored, working), slope), working, stored)
 
-    *outer, inner = axes = _arranged(block.shape, block.strides, block.strides)
+    *outer, inner = axes = arranged(block.shape, block.strides, block.strides)
     for contiguous in branches(inner.target.equals(size)):
         if not contiguous:
             _elementwise(axes, block.address, block.address, stored, change)
             continue
-        for row, _ in _walk(outer, block.address, block.address):
+        for row, _ in walk(outer, block.address, block.address):
             # An activation is one long chain, so several vectors go through it side by side.
             whole = inner.length & -(_ABREAST * lanes)
             for at in loop(row, row + whole * size, _ABREAST * lanes * size):

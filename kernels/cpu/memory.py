@@ -34,7 +34,7 @@ def _bit_mask(bits: Value, lanes: int) -> ir.Value:
     return builder().bitcast(bits.cast("trunc", ir.IntType(lanes)).ir, ir.VectorType(BIT, lanes))
 
 
-def _mask(count: Value, lanes: int) -> ir.Value:
+def first_lanes(count: Value, lanes: int) -> ir.Value:
     count = minimum(maximum(count, 0), lanes)
     if target.FREE_MASKS:
         return _bit_mask((constant(1) << count) - 1, lanes)
@@ -53,7 +53,7 @@ def load(address: Value, element: ir.Type, lanes: int = 1, count: Value | None =
         if whole:
             result.value = load(address, element, lanes)
         else:
-            result.value = _masked_load(address, _mask(count, lanes), result.value)
+            result.value = _masked_load(address, first_lanes(count, lanes), result.value)
     return result.value
 
 
@@ -77,7 +77,7 @@ def store(address: Value, value: Value, count: Value | None = None) -> None:
         if whole:
             store(address, value)
         else:
-            operands = value.ir, pointer, I32(1), _mask(count, value.lanes)
+            operands = value.ir, pointer, I32(1), first_lanes(count, value.lanes)
             call(f"llvm.masked.store.{mangle(value.ir.type)}.p0", ir.VoidType(), *operands)
 
 
@@ -109,7 +109,7 @@ def any_lane(bits: Value) -> Value:
 def count_lanes(conditions: Value, count: Value | None = None) -> Value:
     """How many of a vector's conditions hold, among its first `count`."""
     if count is not None:
-        conditions &= Value(_mask(count, conditions.lanes))
+        conditions &= Value(first_lanes(count, conditions.lanes))
     return llvm("ctpop", _bits_of(conditions.ir).cast("zext", I64))
 
 

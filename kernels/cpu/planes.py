@@ -25,9 +25,9 @@ from ..trace import (
 )
 from .blocks import Grid, locate
 from .compiler import traced_routine
-from .copy import Axes, Copy, _vectors, offset
+from .copy import Axes, Copy, offset, vectors
 from .launch import Task
-from .memory import _mask, load, prefetch, store
+from .memory import first_lanes, load, prefetch, store
 from .pool import choose, fold_lanes, locate_axes
 from .records import call_routine, load_record
 
@@ -101,7 +101,7 @@ class _Sweep(NamedTuple):
         chunk, state = self.chunk, self.chunk.state
         for image in loop(0, state.images):
             channels = ((channel, None) for channel in loop(0, state.channels))
-            for channel, count in _vectors(state.channels, self.lanes) if self.across else channels:
+            for channel, count in vectors(state.channels, self.lanes) if self.across else channels:
                 address = chunk.address + image * chunk.image_step + channel * chunk.channel_step
                 yield address, image * state.channels + channel, count
 
@@ -122,13 +122,13 @@ class _Sweep(NamedTuple):
         combine, identity = (Value.__add__, 0) if adds else (maximum, lowest(size_of(element)))
         totals = [Cell(constant(identity, element, lanes)) for _ in words]
         rows = ((cell, planes) for cell in loop(0, chunk.cells))
-        for cell, count in rows if self.across else _vectors(chunk.cells, lanes):
+        for cell, count in rows if self.across else vectors(chunk.cells, lanes):
             values = load(address + cell * chunk.cell_step, stored_type(self.form), lanes, count)
             if adds or self.across:  # the processor foresees only the first pass along a plane
                 prefetch(address + cell * chunk.cell_step + chunk.ahead)
             for total, term in zip(totals, terms(values), strict=False):
                 if count is not None and not self.across:
-                    term = select(Value(_mask(count, lanes)), term, identity)
+                    term = select(Value(first_lanes(count, lanes)), term, identity)
                 total.value = combine(total.value, term)
         for word, total in zip(words, totals, strict=True):
             value = total.value

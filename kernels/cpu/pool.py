@@ -8,7 +8,7 @@ from ..trace import Cell, Value, constant, select, when
 from . import target
 from .blocks import Grid, locate
 from .compiler import traced_routine
-from .copy import Axes, Copy, _arranged, _load_every, _vectors, _walk, offset
+from .copy import Axes, Copy, arranged, load_every, offset, vectors, walk
 from .finish import Finish
 from .launch import Task
 from .memory import store
@@ -69,7 +69,7 @@ def fold(job: Any, form: str, averages: bool) -> None:
     def window(first: Value, step: int, lanes: int, count: Value | None) -> Value:
         def read(row: Value, column: Value) -> Value:
             address = first + column * job.across.step + row * job.down.step
-            return _load_every(step, address, form, lanes, count)
+            return load_every(step, address, form, lanes, count)
 
         result = Cell(fold_window(read, job.down.cells, job.across.cells, form, averages))
         if averages:
@@ -77,19 +77,19 @@ def fold(job: Any, form: str, averages: bool) -> None:
                 result.value /= job.divisor.cast("sitofp", stored_type(form))
         return result.value
 
-    *outer, inner = axes = _arranged(block.shape, block.source_strides, block.target_strides)
+    *outer, inner = axes = arranged(block.shape, block.source_strides, block.target_strides)
     lanes, done = fold_lanes(size), constant(0).equals(1)
     for step in _VECTOR_STEPS:
         fits = inner.target.equals(size) & inner.source.equals(step * size)
         done |= fits
         with when(fits):
-            for source, to in _walk(outer, block.source, block.target):
-                for i, count in _vectors(inner.length, lanes):
+            for source, to in walk(outer, block.source, block.target):
+                for i, count in vectors(inner.length, lanes):
                     store(
                         to + i * size, window(source + i * step * size, step, lanes, count), count
                     )
     with when(~done):
-        for source, to in _walk(axes, block.source, block.target):
+        for source, to in walk(axes, block.source, block.target):
             store(to, window(source, 1, 1, None))
 
 

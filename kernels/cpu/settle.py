@@ -88,6 +88,11 @@ class _Block:
     def pending(self, row: Value, column: Value) -> Value:
         return self.vector(self.sum(row, column), self.job.columns - column).bits().equals(PENDING)
 
+    def within_kernel(self, partials: Value, v: Value) -> Value:
+        """Partial sums from kernel column `v` on, with zeros in the lanes past the last."""
+        numbers = Value(ir.VectorType(I64, self.lanes)([I64(lane) for lane in range(self.lanes)]))
+        return select(numbers < self.job.width - v, partials, self.zero)
+
     def vectors(self) -> Iterator[tuple[Value, Value]]:
         for row in loop(0, self.job.rows):
             for column in loop(0, self.job.columns, self.lanes):
@@ -164,13 +169,12 @@ def _by_scattering(b: _Block) -> None:
                 at, first = job.work + i * pitch + v * size, column - v - (lanes - 1)
                 partial = b.vector(at)
                 store(at, b.zero)
-                # Sums have a vector's room on either side. Lanes past the kernel hold 0 * value.
+                # Sums have a vector's room on either side.
                 with when((first > -lanes) & (first < job.columns)):
-                    partial = select(lane_numbers < job.width - v, partial, b.zero)
+                    partial = b.within_kernel(partial, v)
                     turned = shuffle(partial, partial, range(lanes - 1, -1, -1))
                     store(b.sum(i, first), b.vector(b.sum(i, first)) + turned)
 
-    lane_numbers = Value(ir.VectorType(I64, lanes)([I64(lane) for lane in range(lanes)]))
     for row, column in b.vectors():
         store(b.sum(row, column), b.zero)
     for at in loop(job.work, job.work + job.rows * pitch, lanes * size):
@@ -236,13 +240,12 @@ def _one_pixel(b: _Block, row: Value, column: Value) -> Value:
             for u in loop(0, job.height):
                 x, weights = b.x(channel, row + u, column + v), b.weight(channel, u, v)
                 for i, partial in enumerate(partials):
-                    at, count = i * lanes * b.size, job.width - v - i * lanes
-                    partial.value = fma(
-                        b.vector(x + at, count), b.vector(weights + at, count), partial.value
-                    )
-            for partial in partials:
+                    at = i * lanes * b.size
+                    partial.value = fma(b.vector(x + at), b.vector(weights + at), partial.value)
+            for i, partial in enumerate(partials):
+                kept = b.within_kernel(partial.value, v + i * lanes)
                 for lane in range(lanes):
-                    total.value += partial.value[lane]
+                    total.value += kept[lane]
     return total.value + load(b.bias, b.real)
 
 
