@@ -77,7 +77,7 @@ def gpu(index: int | None) -> "Gpu":
 
 def device_of(address: int) -> int:
     attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    with gpu(None):
+    with contextlib.nullcontext() if int(call("cuCtxGetCurrent")) else gpu(0):
         return int(call("cuPointerGetAttribute", attribute, address))
 
 
