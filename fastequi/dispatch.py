@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .arrays import Origin, dense_strides
-from .cpu import direct, separable, spectral, stencil, winograd
+from .cpu import arrangements, separable, spectral, stencil, winograd
 from .cuda import cuda_available
 from .cuda.work import check_no_stream, named_gpu, on_host
 from .kernels.cpu.copy import Axes
@@ -13,10 +13,10 @@ from .problem import Problem
 from .schedule import Algorithm, Declined, Proposal, Schedule
 
 CPU_ALGORITHMS: list[Algorithm] = [
-    direct.ChannelVectors,
-    direct.PixelVectors,
-    direct.PlaneColumns,
-    direct.InterleavedColumns,
+    arrangements.ChannelVectors,
+    arrangements.PixelVectors,
+    arrangements.PlaneColumns,
+    arrangements.InterleavedColumns,
     stencil.InPlacePixels,
     stencil.InPlaceChannels,
     *winograd.ALGORITHMS,

@@ -93,7 +93,7 @@ def conv2d(
     # Spelled out twice, since unpacking a tuple of them costs a tenth of a small call.
     try:
         for pair in (stride, padding, dilation):
-            if type(pair) is tuple and not _is_plain(pair):
+            if type(pair) is tuple and not has_only_integers(pair):
                 raise TypeError
         schedule = _schedule(
             arrays, threads.count, stride, padding, dilation, groups, padding_mode, fill,
@@ -140,10 +140,10 @@ def _prepare(schedule: Schedule, weight: Any, bias: Any) -> Any:
     return schedule.prepare(*real_weights(schedule.problem, weight, bias))
 
 
-def _is_plain(value: Any) -> bool:
+def has_only_integers(value: Any) -> bool:
     """Whether equal values are equally valid: (2.0, 2) equals (2, 2) but is not a stride."""
-    for item in value:
-        if type(item) is not int and not (type(item) is tuple and _is_plain(item)):
+    for item in value if type(value) is tuple else ():
+        if type(item) is not int and not (type(item) is tuple and has_only_integers(item)):
             return False
     return True
 

@@ -1,14 +1,12 @@
-"""The direct sum, in four arrangements of one task. They differ in what a vector's lanes hold."""
+"""Plan the staged direct sum: a block's scratch, its cost and its job. See arrangements.py."""
 
 import dataclasses
 import functools
-import itertools
 import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ..kernels import summation
-from ..kernels.cpu import target, tiles
+from ..kernels.cpu import target
 from ..kernels.cpu.ahead import STREAMS_BYTES
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes, fill
@@ -17,16 +15,16 @@ from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
 from ..kernels.cpu.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
-from ..kernels.cpu.tiles import COLUMN_ROWS, SITE_BYTES, Operands
+from ..kernels.cpu.tiles import SITE_BYTES, Operands
 from ..problem import Problem
-from ..schedule import Declined, Schedule
+from ..schedule import Schedule
 from . import footprints, jobs, staging, taps
 from .blocking import Blocking, Cost, ceil_div, choose_blocks, round_up
-from .packing import Panels, interleaved_panel, packer, panels_of
+from .packing import Panels, packer, panels_of
 from .staging import Line
 
 
-class _Layout(NamedTuple):
+class Scratch(NamedTuple):
     """A block's scratch."""
 
     lines: tuple[Line, Line]
@@ -56,7 +54,7 @@ def _with_rows_joined(problem: Problem) -> Problem:
     return dataclasses.replace(problem, x=x, out=out, rows=rows, columns=columns)
 
 
-class _DirectSum(ABC):
+class DirectSum(ABC):
     name: str
     across_channels: bool  # whether a vector's lanes are output channels, not pixels
     stages_interleaved: bool
@@ -102,7 +100,7 @@ class _DirectSum(ABC):
         """The address of the tile's routine."""
 
     @abstractmethod
-    def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
+    def sweep_cycles(self, block: Extent, layout: Scratch) -> float:
         """The time that tiles take on one block."""
 
     def tiles(self, block: Extent) -> float:
@@ -138,7 +136,7 @@ class _DirectSum(ABC):
             return staging.interleaved_strides(shape, self.size, self.joins_columns)
         return staging.planar_strides(shape, self.size, row_multiple)
 
-    def layout(self, block: Extent) -> _Layout:
+    def layout(self, block: Extent) -> Scratch:
         rows, columns = lines = self.lines(block)
         shape = Axes(block.images, block.groups * self.problem.inputs, rows.cells, columns.cells)
         staged = self.strides(shape, self.stages_interleaved, self.site_columns * self.size)
@@ -146,7 +144,7 @@ class _DirectSum(ABC):
         overhang = (self.site_rows - 1) * rows.advance * staged.rows + 2 * VECTOR_BYTES
         sums_shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
         sums = None if self.sums_in_out else self.strides(sums_shape, self.across_channels)
-        return _Layout(
+        return Scratch(
             lines,
             shape,
             staged,
@@ -274,151 +272,3 @@ class _DirectSum(ABC):
         )
         scratch_bytes = layout.scratch_bytes + STREAMS_BYTES + 8 * (len(regions) + 1)
         return jobs.Work(direct(), details, tables, blocking, scratch_bytes)
-
-
-class _OuterTiles(_DirectSum):
-    tile_width: int
-
-    def tile(self) -> int:
-        return tiles.outer_tile(self.size, self.across_channels, self.tile_width)
-
-    @functools.cached_property
-    def heights(self) -> list[int]:
-        return tiles.tile_heights(tiles.sites_per_tile(self.across_channels, self.tile_width))
-
-    def tiles(self, block: Extent) -> float:
-        return self.sites(block) / self.heights[0]
-
-    def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
-        return block.groups * ceil_div(block.outputs, self.width) * self.panel_cycles(block)
-
-    def panel_cycles(self, block: Extent) -> float:
-        return self.list_cycles(self.sites(block), self.problem.taps, self.partials)
-
-    def list_cycles(self, sites: int, taps: float, partials: int) -> float:
-        def tile(height: int) -> float:
-            sums = height * self.tile_width
-            # A vector of pixels is unaligned, and counts twice.
-            loads = height * (1 if self.across_channels else 2) + self.tile_width + 2
-            return max(sums / 2, loads / 2, 4) * taps + (1.5 * sums + 20) * partials
-
-        whole, rest = divmod(sites, self.heights[0])
-        last = min(height for height in self.heights if height >= rest)
-        return whole * tile(self.heights[0]) + (rest > 0) * tile(last) + 50 * partials
-
-
-class ChannelVectors(_OuterTiles):
-    name = "direct sum across output channels"
-    across_channels = True
-
-    def arrange(self) -> None:
-        problem = self.problem
-        if problem.outputs == 1 or 2 * problem.outputs < self.lanes:
-            raise Declined("too few output channels in a group to fill a vector")
-        vectors = ceil_div(problem.outputs, self.lanes)
-        widths = range(min(vectors, 2), min(vectors, target.REGISTERS // 8) + 1)
-        self.tile_width = min(widths, key=lambda width: (round_up(vectors, width), -width))
-        self.width = self.tile_width * self.lanes
-        self.stages_interleaved = problem.x.is_interleaved
-        slides = problem.rows, problem.columns
-        self.reads_x = (
-            problem.x.is_interleaved
-            and problem.x.dtype == problem.sum_type == problem.types.precision
-            and not problem.types.reads_complex
-            and all(max(s.before, s.after) <= 0 and s.dilation == 1 for s in slides)
-        )
-        self.may_skip, self.bands = taps.may_skip_padding(problem), taps.skipping(problem)
-
-    def skipping_cycles(self, block: Extent) -> float:
-        if self.bands is None:
-            return math.inf
-        pairs = itertools.product(*map(taps.pieces, self.bands, block[3:]))
-        return sum(
-            often
-            * also
-            * self.list_cycles(
-                block.images * rows * columns, self.problem.inputs * u * v, self.partials
-            )
-            for (rows, often, u), (columns, also, v) in pairs
-        )
-
-    def panel_cycles(self, block: Extent) -> float:
-        return min(super().panel_cycles(block), self.skipping_cycles(block))
-
-    def regions(self, block: Extent) -> list[tuple[taps.Band, taps.Band]]:
-        if self.bands is None or self.skipping_cycles(block) > super().panel_cycles(block):
-            return []
-        return list(itertools.product(*self.bands))
-
-
-class PixelVectors(_OuterTiles):
-    name = "direct sum across pixels"
-    across_channels = stages_interleaved = False
-
-    def arrange(self) -> None:
-        outputs = self.problem.outputs
-        if outputs == 1 and self.problem.area > summation.SMALL_AREA:
-            raise Declined("a large kernel's rows can share their loads")
-        if outputs >= 4 * self.lanes and self.problem.taps >= 128:
-            raise Declined("channels fill vectors better")
-        panels = ceil_div(outputs, target.REGISTERS // 4)
-        self.width = self.tile_width = ceil_div(outputs, panels)
-        self.site_columns = self.lanes
-
-
-class _ColumnTiles(_DirectSum):
-    site_rows = COLUMN_ROWS
-
-    def arrange(self) -> None:
-        rows = self.problem.rows
-        self.depth = rows.taps if rows.stride == rows.dilation == 1 else 1
-
-    def tile(self) -> int:
-        return tiles.column_tile_for(self.size, self.across_channels, self.depth)
-
-    def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
-        return Operands(staged.rows, self.problem.columns.taps * panels.row_bytes, sums.rows)
-
-    def sweep_cycles(self, block: Extent, layout: _Layout) -> float:
-        column = max(COLUMN_ROWS * self.depth / 2, COLUMN_ROWS + 1.5 * self.depth)
-        site = column * self.problem.taps / self.depth + 3 * COLUMN_ROWS * self.partials
-        return layout.sites * site * (1 if self.period else block.groups)
-
-
-class PlaneColumns(_ColumnTiles):
-    name = "direct sum across pixels, reusing rows"
-    across_channels = stages_interleaved = False
-
-    def arrange(self) -> None:
-        problem = self.problem
-        if problem.outputs > 1:
-            raise Declined("several output channels can share each input")
-        super().arrange()
-        self.site_columns = self.lanes
-
-
-class InterleavedColumns(_ColumnTiles):
-    name = "direct sum across depthwise channels, reusing rows"
-    across_channels = stages_interleaved = True
-
-    def arrange(self) -> None:
-        problem = self.problem
-        if problem.inputs > 1 or problem.outputs > 1:
-            raise Declined("not depthwise")
-        is_interleaved = problem.x.is_interleaved or problem.out.is_interleaved
-        if not is_interleaved and problem.groups < self.lanes:
-            raise Declined("too few planes to fill a vector")
-        super().arrange()
-        self.period = problem.groups
-        self.joins_columns = self.period % self.lanes > 0 and self.period < 4 * self.lanes
-
-    def grain(self) -> Extent:
-        return super().grain()._replace(groups=self.period if self.joins_columns else self.lanes)
-
-    def sites_across(self, block: Extent) -> int:
-        if self.joins_columns:
-            return ceil_div(block.columns * self.period, self.lanes)
-        return block.columns * ceil_div(block.groups, self.lanes)
-
-    def panels(self) -> Panels:
-        return interleaved_panel(self.problem)

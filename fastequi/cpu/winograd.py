@@ -30,8 +30,8 @@ from ..kernels.minimal_filtering import MOST_PRODUCTS, Filtering, gain
 from ..problem import Problem
 from ..schedule import Declined, Schedule
 from . import footprints, jobs, staging
+from .arrangements import ChannelVectors
 from .blocking import Cost, ceil_div, choose_blocks, round_up
-from .direct import ChannelVectors
 from .packing import preparer
 
 # In float32, these keep the largest error on unit-normal data under 3e-5 of the result's RMS.

@@ -19,7 +19,7 @@ from ..cpu.channelwise import Planner
 from ..cuda.work import named_gpu, on_host
 from ..dispatch import execute, travelled
 from ..dtypes import FLOAT32, DType, Types
-from ..functional import CACHED_PLANS, _is_plain
+from ..functional import CACHED_PLANS, has_only_integers
 from ..kernels.cpu.copy import Axes
 from ..options import Options, Pair, parse_options
 from ..problem import (
@@ -148,7 +148,7 @@ def apply(describer: Describer, x: Any, *arguments: Any, weights: Any = _NO_WEIG
 def plan(describer: Describer, x: Any, origin: Origin, *arguments: Any) -> Schedule:
     key = x.shape, x.dtype, x.strides, origin.channels_last, threads.count, origin.device
     for given in arguments:
-        if type(given) is tuple and not _is_plain(given) and set(map(type, given)) != {str}:
+        if type(given) is tuple and not has_only_integers(given) and set(map(type, given)) != {str}:
             break
     else:
         try:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..functional import _is_plain
+from ..functional import has_only_integers
 from ..options import Options, integer, parse_options
 
 _parsed = lru_cache(256, typed=True)(parse_options)
@@ -13,7 +13,7 @@ _parsed = lru_cache(256, typed=True)(parse_options)
 
 def recall_options(stride: Any, padding: Any, dilation: Any, *rest: Any) -> Options:
     """`parse_options`, remembered."""
-    if _is_plain(stride) and _is_plain(padding) and _is_plain(dilation):
+    if has_only_integers(stride) and has_only_integers(padding) and has_only_integers(dilation):
         try:
             return _parsed(stride, padding, dilation, *rest)
         except TypeError:
