@@ -23,6 +23,11 @@ _KINDS: dict[str, list[tuple[tuple[int, ...], dict[str, Any]]]] = {
     "layers": [((n, _CHANNELS, 3, 3), {}) for n in (*range(1, 9), 16, 24, 32, 48, 64)],
     "strided layers": [(shape, {"stride": 2}) for shape in ((3, 3), (64, _CHANNELS, 7, 7))],
     "wide layers": [((64, 64, size, size), {}) for size in (1, 3, 5)],
+    "depthwise layers": [
+        ((64, 1, size, size), {"groups": 64, "stride": stride})
+        for size in (3, 5, 7)
+        for stride in (1, 2)
+    ],
     "activations": [((3, 3), {"activation": name}) for name in ACTIVATIONS],
 }
 
@@ -44,7 +49,7 @@ def run(dtypes: Sequence[str]) -> None:
 def _convolve(dtype: np.dtype[Any], weight_shape: tuple[int, ...], options: dict[str, Any]) -> None:
     if dtype.kind == "c" and "activation" in options:
         return
-    channels = weight_shape[1] if len(weight_shape) == 4 else _CHANNELS
+    channels = weight_shape[1] * options.get("groups", 1) if len(weight_shape) == 4 else _CHANNELS
     inputs = {"NCHW": (channels, 32, 32), "NHWC": (32, 32, channels)}
     for layout, exact, result in itertools.product(inputs, (True, False), (None, dtype)):
         x, weight = np.ones(inputs[layout], dtype), np.ones(weight_shape, np.float32)
