@@ -1,8 +1,6 @@
 """The four arrangements of the direct sum. They differ in what a vector's lanes hold."""
 
 import functools
-import itertools
-import math
 
 from ..kernels import summation
 from ..kernels.cpu import target, tiles
@@ -10,10 +8,10 @@ from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.tiles import COLUMN_ROWS, Operands
 from ..schedule import Declined
-from . import taps
 from .blocking import ceil_div, round_up
-from .direct import DirectSum, Scratch
+from .direct import DirectSum
 from .packing import Panels, interleaved_panel
+from .taps import may_skip_padding
 
 
 class _OuterTiles(DirectSum):
@@ -29,13 +27,15 @@ class _OuterTiles(DirectSum):
     def tiles(self, block: Extent) -> float:
         return self.sites(block) / self.heights[0]
 
-    def sweep_cycles(self, block: Extent, layout: Scratch) -> float:
-        return block.groups * ceil_div(block.outputs, self.width) * self.panel_cycles(block)
+    def tile_cycles(self, block: Extent, rows: float, columns: float) -> float:
+        taps, panels = self.problem.inputs * rows * columns, ceil_div(block.outputs, self.width)
+        return (
+            block.groups
+            * panels
+            * self.list_cycles(self.sites(block), taps, self.partials_of(columns))
+        )
 
-    def panel_cycles(self, block: Extent) -> float:
-        return self.list_cycles(self.sites(block), self.problem.taps, self.partials)
-
-    def list_cycles(self, sites: int, taps: float, partials: int) -> float:
+    def list_cycles(self, sites: int, taps: float, partials: float) -> float:
         def tile(height: int) -> float:
             sums = height * self.tile_width
             # A vector of pixels is unaligned, and counts twice.
@@ -59,36 +59,17 @@ class ChannelVectors(_OuterTiles):
         widths = range(min(vectors, 2), min(vectors, target.REGISTERS // 8) + 1)
         self.tile_width = min(widths, key=lambda width: (round_up(vectors, width), -width))
         self.width = self.tile_width * self.lanes
-        self.stages_interleaved = problem.x.is_interleaved
+        # A partial sum of a larger kernel has few channels, and would use little of each line.
+        wastes_lines = problem.area > 9 and 2 * problem.inputs * self.size >= target.LINE_BYTES
+        repays_turning = problem.rows.outputs * problem.columns.outputs >= 32
+        self.stages_interleaved = problem.x.is_interleaved and not (wastes_lines and repays_turning)
         slides = problem.rows, problem.columns
         self.reads_x = (
-            problem.x.is_interleaved
+            self.stages_interleaved
             and problem.x.dtype == problem.sum_type == problem.types.precision
             and not problem.types.reads_complex
             and all(max(s.before, s.after) <= 0 and s.dilation == 1 for s in slides)
         )
-        self.may_skip, self.bands = taps.may_skip_padding(problem), taps.skipping(problem)
-
-    def skipping_cycles(self, block: Extent) -> float:
-        if self.bands is None:
-            return math.inf
-        pairs = itertools.product(*map(taps.pieces, self.bands, block[3:]))
-        return sum(
-            often
-            * also
-            * self.list_cycles(
-                block.images * rows * columns, self.problem.inputs * u * v, self.partials
-            )
-            for (rows, often, u), (columns, also, v) in pairs
-        )
-
-    def panel_cycles(self, block: Extent) -> float:
-        return min(super().panel_cycles(block), self.skipping_cycles(block))
-
-    def regions(self, block: Extent) -> list[tuple[taps.Band, taps.Band]]:
-        if self.bands is None or self.skipping_cycles(block) > super().panel_cycles(block):
-            return []
-        return list(itertools.product(*self.bands))
 
 
 class PixelVectors(_OuterTiles):
@@ -111,18 +92,25 @@ class _ColumnTiles(DirectSum):
 
     def arrange(self) -> None:
         rows = self.problem.rows
-        self.depth = rows.taps if rows.stride == rows.dilation == 1 else 1
+        self.by_column = rows.stride == rows.dilation == 1
 
     def tile(self) -> int:
-        return tiles.column_tile_for(self.size, self.across_channels, self.depth)
+        depth = self.problem.rows.taps if self.by_column else 1
+        return tiles.column_tile_for(self.size, self.across_channels, depth)
 
     def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
         return Operands(staged.rows, self.problem.columns.taps * panels.row_bytes, sums.rows)
 
-    def sweep_cycles(self, block: Extent, layout: Scratch) -> float:
-        column = max(COLUMN_ROWS * self.depth / 2, COLUMN_ROWS + 1.5 * self.depth)
-        site = column * self.problem.taps / self.depth + 3 * COLUMN_ROWS * self.partials
-        return layout.sites * site * (1 if self.period else block.groups)
+    def tile_cycles(self, block: Extent, rows: float, columns: float) -> float:
+        shared = max(COLUMN_ROWS * rows / 2, COLUMN_ROWS + 1.5 * rows)
+        column, partials = (
+            shared if self.by_column else (COLUMN_ROWS + 1.5) * rows,
+            self.partials_of(columns),
+        )
+        site = column * columns * self.problem.inputs + 3 * COLUMN_ROWS * partials
+        return (self.sites(block) * site + 10) * (
+            1 if self.period else block.groups
+        ) + 50 * partials
 
 
 class PlaneColumns(_ColumnTiles):
@@ -161,4 +149,4 @@ class InterleavedColumns(_ColumnTiles):
         return block.columns * ceil_div(block.groups, self.lanes)
 
     def panels(self) -> Panels:
-        return interleaved_panel(self.problem)
+        return interleaved_panel(self.problem, may_skip_padding(self.problem))

@@ -33,9 +33,15 @@ def round_up(a: int, multiple: int) -> int:
     return a + -a % multiple
 
 
+def tile_count(outputs: int, spacing: int, length: int) -> int:
+    """How many starts `blocks.tile_starts` gives."""
+    whole, rest = divmod(outputs, spacing * length)
+    return whole * spacing + min(rest, spacing)
+
+
 def finish_time(cycles: float, tasks: int, workers: int, fullness: float = 1) -> float:
     """When the last thread ends. A whole task takes `cycles`; the mean is `fullness` of one."""
-    rounds = max(1, ceil_div(tasks, workers) * (1 + fullness) / 2)
+    rounds = max(1, (tasks * fullness + -tasks % workers) / workers)
     # Threads start and run unevenly, so the last one ends a part of a task late.
     return cycles * (rounds + 0.15 * (workers > 1))
 

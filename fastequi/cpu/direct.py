@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -63,8 +64,7 @@ class DirectSum(ABC):
     site_columns = 1
     period = 0  # see `Siting`
     joins_columns = False
-    depth = 1  # see `Sweep`
-    may_skip = False
+    by_column = False  # whether a tile takes a kernel column at a time, sharing its loads
     reads_x = False  # in place, with nothing staged
 
     def __init__(self, problem: Problem, available: int) -> None:
@@ -100,8 +100,28 @@ class DirectSum(ABC):
         """The address of the tile's routine."""
 
     @abstractmethod
-    def sweep_cycles(self, block: Extent, layout: Scratch) -> float:
-        """The time that tiles take on one block."""
+    def tile_cycles(self, block: Extent, rows: float, columns: float) -> float:
+        """The time that tiles take on a block, if they sum so many kernel rows and columns."""
+
+    def partials_of(self, columns: float) -> float:
+        is_cut = self.partials > self.problem.inputs  # into columns, which can then be skipped
+        return max(1, self.partials * (columns / self.problem.columns.taps if is_cut else 1))
+
+    @functools.cached_property
+    def bands(self) -> tuple[list[taps.Band], list[taps.Band]] | None:
+        units = self.site_rows, self.whole.columns if self.joins_columns else self.site_columns
+        return taps.skipping(self.problem, units, self.site_rows if self.by_column else 1)
+
+    def sweep_cycles(self, block: Extent) -> tuple[float, float]:
+        """The time that tiles take on a block: with every tap, and skipping zero padding."""
+        every = self.tile_cycles(block, self.problem.rows.taps, self.problem.columns.taps)
+        if self.bands is None:
+            return every, math.inf
+        pieces = itertools.product(*map(taps.pieces, self.bands, block[3:]))
+        return every, sum(
+            often * also * self.tile_cycles(Extent(*block[:3], rows, columns), u, v)
+            for (rows, often, u), (columns, also, v) in pieces
+        )
 
     def tiles(self, block: Extent) -> float:
         """How many tiles one panel's partial sum takes."""
@@ -109,7 +129,8 @@ class DirectSum(ABC):
 
     def regions(self, block: Extent) -> list[tuple[taps.Band, taps.Band]]:
         """The regions that skip taps in zero padding; none if that does not pay."""
-        return []
+        every, skipping = self.sweep_cycles(block)
+        return list(itertools.product(*self.bands)) if self.bands and skipping < every else []
 
     def grain(self) -> Extent:
         outputs = math.lcm(self.width, 1 + self.problem.types.is_complex)
@@ -117,7 +138,7 @@ class DirectSum(ABC):
 
     def lines(self, block: Extent) -> tuple[Line, Line]:
         rows, columns = self.problem.rows, self.problem.columns
-        down = staging.dense_line if self.depth > 1 or self.reads_x else staging.any_line
+        down = staging.dense_line if self.by_column or self.reads_x else staging.any_line
         if self.joins_columns or not self.across_channels:
             return down(rows, block.rows), staging.phased_line(columns, block.columns)
         # Picking single values out of a planar row is slower than copying all of it.
@@ -172,7 +193,7 @@ class DirectSum(ABC):
         weight_bytes = block.groups * block.outputs * self.problem.taps * self.size
         cycles = (
             copying * staging.cache_penalty(layout.scratch_bytes)
-            + self.sweep_cycles(block, layout)
+            + min(self.sweep_cycles(block))
             + weight_bytes / 24
             + footprints.run_cycles(self.problem, block)
         )
@@ -182,7 +203,7 @@ class DirectSum(ABC):
         return Cost(cycles, touched)
 
     def panels(self) -> Panels:
-        return panels_of(self.problem, self.width, self.may_skip)
+        return panels_of(self.problem, self.width, taps.may_skip_padding(self.problem))
 
     def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
         return Operands(0, 0, sums.channels * (self.lanes if self.across_channels else 1))
@@ -214,8 +235,6 @@ class DirectSum(ABC):
             rows=staged.rows * rows.advance, columns=staged.columns * columns.advance
         )
         everything = taps.whole_band(problem.rows), taps.whole_band(problem.columns)
-        if self.depth > 1:
-            everything = everything[0]._replace(taps=range(1)), everything[1]
         regions, stretches = taps.tap_tables(
             tables,
             problem,
@@ -223,6 +242,7 @@ class DirectSum(ABC):
             layout.lines,
             staged,
             panels.row_bytes,
+            self.by_column,
         )
         slides, types, sum_type = (problem.rows, problem.columns), problem.types, problem.sum_type
         sweeps = ceil_div(block.outputs, self.width) * self.partials
@@ -266,7 +286,6 @@ class DirectSum(ABC):
                 problem.outputs * sums.channels,
             ),
             self.line_step(between, sums, panels),
-            self.depth,
             footprints.ahead(tables, problem, blocking, layout.lines, tile_count, revisits),
             panels.panel_bytes // self.partials & -LINE_BYTES if is_streamed else 0,
         )

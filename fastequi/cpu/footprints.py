@@ -70,14 +70,18 @@ def is_cold(array: View, blocking: Blocking) -> bool:
     return math.prod(array.shape) * array.dtype.itemsize > 2 * L2_BYTES * blocking.threads
 
 
+def reads(problem: Problem, block: Extent) -> tuple[int, ...]:
+    """The extent of x under a block."""
+    slides = zip(block[3:], (problem.rows, problem.columns), strict=True)
+    reach = (min((n - 1) * s.stride + s.span, s.size) for n, s in slides)
+    return block.images, block.groups * problem.x.shape.channels // problem.groups, *reach
+
+
 def run_cycles(problem: Problem, block: Extent) -> float:
     """The time lost where a block starts each run of consecutive bytes, in x and in out."""
-    rows, columns = problem.rows, problem.columns
-    inputs = block.groups * problem.x.shape.channels // problem.groups
-    reach = ((n - 1) * s.stride + s.span for n, s in zip(block[3:], (rows, columns), strict=True))
     outputs = block.groups * block.outputs // (1 + problem.types.is_complex)
-    reads, writes = (block.images, inputs, *reach), (block.images, outputs, *block[3:])
-    return _run_cycles(problem.x, reads) + 2 * _run_cycles(problem.out, writes)
+    writes = block.images, outputs, *block[3:]
+    return _run_cycles(problem.x, reads(problem, block)) + 2 * _run_cycles(problem.out, writes)
 
 
 def _run_cycles(array: View, extent: tuple[int, ...]) -> float:

@@ -54,11 +54,13 @@ def panels_of(problem: Problem, width: int, flags_nonfinite: bool = False) -> Pa
     return Panels(*sizes, *types, *weights.strides(problem), flags_nonfinite)
 
 
-def interleaved_panel(problem: Problem) -> Panels:
+def interleaved_panel(problem: Problem, flags_nonfinite: bool = False) -> Panels:
     """One panel of all depthwise channels, repeated far enough that a vector may start at any."""
     size = problem.sum_type.itemsize
     row_bytes = spread_out(round_up(problem.groups * size + VECTOR_BYTES, VECTOR_BYTES))
-    return panels_of(problem, row_bytes // size)._replace(groups=1, outputs=problem.groups)
+    return panels_of(problem, row_bytes // size, flags_nonfinite)._replace(
+        groups=1, outputs=problem.groups
+    )
 
 
 @functools.lru_cache(256)

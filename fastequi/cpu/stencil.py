@@ -21,12 +21,12 @@ from ..kernels.cpu.stencil import (
     channel_stencil,
     pixel_stencil,
 )
-from ..kernels.cpu.target import L1_BYTES
+from ..kernels.cpu.target import L1_BYTES, LINE_BYTES
 from ..kernels.cpu.tiles import COLUMN_ROWS
 from ..problem import Problem
 from ..schedule import Declined, Schedule
 from . import footprints, jobs, staging
-from .blocking import Cost, ceil_div, choose_blocks, round_up
+from .blocking import Cost, ceil_div, choose_blocks, round_up, tile_count
 from .packing import Panels, interleaved_panel, packer, panels_of
 
 _TALLEST = 7  # a taller kernel's rows outnumber the ways of a cache set
@@ -46,6 +46,7 @@ class _InPlace(ABC):
     name: str
     panels: Panels
     grain: Extent
+    spacing = 1  # between a tile's rows
     height: int  # kernel rows that share their loads
 
     def __init__(self, problem: Problem, available: int) -> None:
@@ -60,10 +61,14 @@ class _InPlace(ABC):
         fills_rows = rows.mode == "constant" and max(rows.before, rows.after) > 0
         row_bytes = (x.shape.columns - 1) * abs(x.strides.columns) + x.shape.channels * self.size
         self.filled_cells = ceil_div(row_bytes, self.size) * fills_rows
-        table = max(rows.padded + COLUMN_ROWS * rows.stride, self.filled_cells)
+        self.overhang = COLUMN_ROWS * rows.stride * rows.dilation
+        table = max(rows.padded + self.overhang, self.filled_cells)
         self.cycles = math.inf
         if self.arrange() and table <= _LONGEST_TABLE:
-            self.blocking = choose_blocks(self.whole, self.grain, self.cost, available)
+            # An activation passes over the block again, so that should not be a tall sliver.
+            tallest = 4 * self.grain.rows if problem.options.activation else self.whole.rows
+            largest = self.whole._replace(rows=tallest)
+            self.blocking = choose_blocks(self.whole, self.grain, self.cost, available, largest)
             self.cycles = self.blocking.cycles
 
     @abstractmethod
@@ -89,7 +94,12 @@ class _InPlace(ABC):
         return cycles * self.problem.rows.taps / self.height
 
     def cost(self, block: Extent) -> Cost:
-        cycles = block.images * ceil_div(block.rows, COLUMN_ROWS) * self.tile_cycles(block)
+        cycles = (
+            block.images
+            * tile_count(block.rows, self.spacing, COLUMN_ROWS)
+            * self.tile_cycles(block)
+        )
+        cycles += math.prod(footprints.reads(self.problem, block)) * self.size / LINE_BYTES
         again = math.prod(block) * self.size if self.problem.options.activation else 0
         return Cost(cycles + footprints.run_cycles(self.problem, block), 4 * again)
 
@@ -105,7 +115,7 @@ class _InPlace(ABC):
             x.strides,
             problem.out.strides,
             columns.taps,
-            tables.add(np.pad(_source_indices(rows), (0, COLUMN_ROWS * rows.stride), "edge")),
+            tables.add(np.pad(_source_indices(rows), (0, self.overhang), "edge")),
             staging.constants(
                 tables, np.full(self.filled_cells, rows.fill), dtype, dtype, self.size
             ),
@@ -183,13 +193,12 @@ class InPlaceChannels(_InPlace):
             raise Declined("not depthwise, or too few channels")
         if not (x.is_interleaved and problem.out.is_interleaved):
             raise Declined("channels are not last")
-        self.height = (
-            rows.taps if rows.stride == rows.dilation == 1 and rows.taps <= _TALLEST else 1
-        )
-        self.panels, self.grain = (
-            interleaved_panel(problem),
-            Extent(1, 1, self.lanes, COLUMN_ROWS, 1),
-        )
+        self.tallest = rows.taps if rows.stride == 1 and rows.taps <= _TALLEST else 1
+        # Rows that lie far apart leave most of a tile empty on a short image.
+        shares = self.tallest > 1 and 3 * rows.outputs > 4 * COLUMN_ROWS * (rows.dilation - 1)
+        self.height, self.spacing = (self.tallest, rows.dilation) if shares else (1, 1)
+        self.panels = interleaved_panel(problem)
+        self.grain = Extent(1, 1, self.lanes, COLUMN_ROWS * self.spacing, 1)
         is_contiguous = x.strides.channels == problem.out.strides.channels == self.size
         is_even = x.strides.columns > 0 and x.strides.columns % self.size == 0
         return is_contiguous and is_even and problem.columns.padded <= _LONGEST_TABLE
@@ -204,6 +213,8 @@ class InPlaceChannels(_InPlace):
         return block.columns * ceil_div(block.groups, self.lanes) * (tile + 3 * COLUMN_ROWS) + 60
 
     def task(self) -> int:
+        if self.problem.rows.dilation > 1:  # another image size may want the other
+            channel_stencil(self.size, 1), channel_stencil(self.size, self.tallest)
         return channel_stencil(self.size, self.height)
 
     def details(self, tables: Tables, common: InPlace) -> ChannelStencil:
@@ -213,6 +224,7 @@ class InPlaceChannels(_InPlace):
             rows.taps,
             rows.stride,
             rows.dilation,
+            self.spacing,
             tables.add(_source_indices(columns)),
             columns.stride,
             columns.dilation,

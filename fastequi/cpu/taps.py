@@ -29,33 +29,45 @@ def whole_band(slide: Slide) -> Band:
     return Band(0, slide.outputs, range(slide.taps))
 
 
-def _bands(slide: Slide) -> list[Band]:
-    """Runs of outputs that have the same taps inside the image."""
+def _bands(slide: Slide, unit: int, stretch: int) -> list[Band]:
+    """Runs of outputs, in whole units, that have the same taps inside the image.
+
+    Taps are left out only `stretch` at a time.
+    """
     if slide.mode != "constant":
         return [whole_band(slide)]
     reaches = [slide.before - reach for reach in range(0, slide.span, slide.dilation)]
     edges = {ceil_div(reach + end, slide.stride) for reach in reaches for end in (0, slide.size)}
+    edges = {(edge + up) // unit * unit for edge in edges for up in (0, unit - 1)}
     edges = {0, slide.outputs} | {edge for edge in edges if 0 < edge < slide.outputs}
-    bands = []
+    bands: list[Band] = []
     for start, stop in itertools.pairwise(sorted(edges)):
-        first = slide.before - start * slide.stride
-        low, high = (ceil_div(first + end, slide.dilation) for end in (0, slide.size))
-        bands.append(Band(start, stop, range(max(low, 0), min(high, slide.taps))))
+        low = max(0, ceil_div(slide.before - (stop - 1) * slide.stride, slide.dilation))
+        high = ceil_div(slide.before - start * slide.stride + slide.size, slide.dilation)
+        count = max(0, min(high, slide.taps) - low)
+        count += (slide.taps - count) % stretch
+        low = min(low, slide.taps - count)
+        if bands and bands[-1].taps == range(low, low + count):
+            start = bands.pop().start
+        bands.append(Band(start, stop, range(low, low + count)))
     return bands
 
 
 def may_skip_padding(problem: Problem) -> bool:
     slides = problem.rows, problem.columns
-    is_padded = any(s.mode == "constant" and s.before + s.after for s in slides)
-    return is_padded and problem.area <= summation.SMALL_AREA and not any(s.fill for s in slides)
+    is_padded = any(s.mode == "constant" and max(s.before, s.after) > 0 for s in slides)
+    return is_padded and not any(s.fill for s in slides)
 
 
-def skipping(problem: Problem) -> tuple[list[Band], list[Band]] | None:
-    """Bands of rows and of columns that skip the taps in zero padding, if there are few enough."""
+def skipping(
+    problem: Problem, units: tuple[int, int], stretch: int
+) -> tuple[list[Band], list[Band]] | None:
+    """Bands of rows and of columns that skip taps in zero padding, if there are few enough."""
     if not may_skip_padding(problem):
         return None
-    rows, columns = _bands(problem.rows), _bands(problem.columns)
-    return (rows, columns) if 1 < len(rows) * len(columns) <= _MOST_REGIONS else None
+    rows, columns = _bands(problem.rows, units[0], stretch), _bands(problem.columns, units[1], 1)
+    skips = (rows, columns) != ([whole_band(problem.rows)], [whole_band(problem.columns)])
+    return (rows, columns) if skips and len(rows) * len(columns) <= _MOST_REGIONS else None
 
 
 def pieces(bands: list[Band], block: int) -> list[tuple[int, float, float]]:
@@ -77,8 +89,12 @@ def tap_tables(
     lines: tuple[Line, Line],
     staged: Axes,
     row_bytes: int,
+    by_column: bool,
 ) -> tuple[list[Region], list[Stretch]]:
-    """A table for each area over one partial sum's channels, and the partial sums themselves."""
+    """A table for each area over one partial sum's channels, and the partial sums themselves.
+
+    With `by_column`, a table has only the top tap of each kernel column.
+    """
     width = problem.columns.taps
     partial = summation.partial_sum(problem.rows.taps, width)
     channels = np.arange(min(partial.channels, problem.inputs)).reshape(-1, 1, 1)
@@ -87,7 +103,10 @@ def tap_tables(
 
     regions = []
     for rows, columns in areas:
-        u, v = np.array(rows.taps, int), np.array(columns.taps, int)[:, None]
+        u, v = (
+            np.array(rows.taps[:1] if by_column else rows.taps, int),
+            np.array(columns.taps, int)[:, None],
+        )
         x = (
             channels * staged.channels
             + row_cells[u] * staged.rows
@@ -95,7 +114,11 @@ def tap_tables(
         )
         weight = (channels * problem.area + u * width + v) * row_bytes
         table = tables.add(np.stack([x, weight], -1))
-        regions.append(Region(*rows[:2], *columns[:2], table, len(u) * (splits_channels or len(v))))
+        held = columns.taps if splits_channels else range(partial.channels)
+        unit_taps, depth = len(u) * (splits_channels or len(v)), len(rows.taps) if by_column else 1
+        regions.append(
+            Region(*rows[:2], *columns[:2], table, held.start, held.stop, unit_taps, depth)
+        )
 
     stretches = []
     for channel in range(0, problem.inputs, partial.channels):

@@ -31,7 +31,7 @@ from ..problem import Problem
 from ..schedule import Declined, Schedule
 from . import footprints, jobs, staging
 from .arrangements import ChannelVectors
-from .blocking import Cost, ceil_div, choose_blocks, round_up
+from .blocking import Cost, ceil_div, choose_blocks, round_up, tile_count
 from .packing import preparer
 
 # In float32, these keep the largest error on unit-normal data under 3e-5 of the result's RMS.
@@ -55,9 +55,7 @@ class _Cut(NamedTuple):
         return len(self.pieces) * self.filtering.products / self.filtering.outputs
 
     def tiles(self, outputs: int) -> int:
-        each, longer = divmod(outputs, self.spacing)
-        side = self.filtering.outputs
-        return longer * ceil_div(each + 1, side) + (self.spacing - longer) * ceil_div(each, side)
+        return tile_count(outputs, self.spacing, self.filtering.outputs)
 
 
 @functools.lru_cache(256)
@@ -211,7 +209,7 @@ class MinimalFiltering:
 
         x_step, _, out_step = self.tile_steps
         sweeps = self.products * self.partials * ceil_div(block.outputs, self.width)
-        tile_count = sweeps * ceil_div(layout.tiles, self.direct.heights[0])
+        tiles_in_all = sweeps * ceil_div(layout.tiles, self.direct.heights[0])
         details = Winograd(
             Grid(self.direct.whole, block),
             walk(problem.rows, self.cuts[0]),
@@ -233,7 +231,7 @@ class MinimalFiltering:
             layout.sums or problem.out.strides,
             finish(),
             staging.finishing(tables, problem.out, layout.sums, types, problem.options, dtype),
-            footprints.ahead(tables, problem, self.blocking, layout.lines, tile_count, True),
+            footprints.ahead(tables, problem, self.blocking, layout.lines, tiles_in_all, True),
             self.weights_ahead(),
             direct(),
             tables.add(redo.details),

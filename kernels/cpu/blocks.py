@@ -1,8 +1,9 @@
 """Cut an output into blocks, one for each task."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..trace import Cell, Value, constant, minimum, when
+from ..trace import Cell, Operand, Value, constant, loop, minimum, when
 
 
 class Extent(NamedTuple):
@@ -31,3 +32,9 @@ def locate(grid: Any, number: Value) -> tuple[Any, Any]:
         starts.append(start.value)
         sizes.append(minimum(block, whole - start.value))
     return Extent(*starts[::-1]), Extent(*sizes[::-1])
+
+
+def tile_starts(start: Operand, stop: Value, spacing: Value, length: int) -> Iterator[Value]:
+    """In traced code, the starts of tiles of `length` outputs, `spacing` apart, over a range."""
+    for first in loop(start, stop, spacing * length):
+        yield from loop(first, minimum(first + spacing, stop))

@@ -23,7 +23,10 @@ class Region(NamedTuple):
     left: int
     right: int
     taps: int  # the address of its table
-    unit_taps: int  # entries in that table for each unit of a `Stretch`
+    first_unit: int  # the units of a `Stretch` that the table holds
+    end_unit: int
+    unit_taps: int  # entries for each
+    depth: int  # see `Sweep`
 
 
 class Stretch(NamedTuple):
@@ -71,7 +74,6 @@ class Direct(NamedTuple):
     bias_offset: int
     group_step: Operands
     line_step: Operands
-    depth: int
     ahead: Ahead
     weights_ahead: int
 
@@ -158,25 +160,28 @@ def direct(task: Any) -> None:
             for index in loop(*regions):
                 region = load_record(job.regions, Region, index)
                 first, end = (load_record(site_ends, int, index + i) for i in (0, 1))
+                low = maximum(stretch.first_unit, region.first_unit)
+                units = minimum(stretch.first_unit + stretch.units, region.end_unit) - low
+                is_first, is_last = number.equals(0), number.equals(job.stretch_count - 1)
                 sweep = Sweep(
                     start=Operands(x + stretch.x, panel + stretch.weight, out),
                     bias=panel + job.bias_offset,
                     sites=sites + first * SITE_BYTES,
                     site_count=end - first,
-                    taps=region.taps + stretch.first_unit * region.unit_taps * TAP_BYTES,
-                    tap_count=stretch.units * region.unit_taps,
-                    is_first=number.equals(0),
-                    is_last=number.equals(job.stretch_count - 1),
+                    taps=region.taps + (low - region.first_unit) * region.unit_taps * TAP_BYTES,
+                    tap_count=units * region.unit_taps,
+                    is_first=is_first,
+                    is_last=is_last,
                     channels=size.outputs - output,
                     groups=select(siting.period > 0, 1, size.groups),
                     group_step=job.group_step,
                     line_step=job.line_step,
-                    depth=job.depth,
+                    depth=region.depth,
                     streams=streams,
                     stream_count=job.ahead.streams,
                     weights_ahead=job.weights_ahead,
                 )
-                with when(end > first):
+                with when((end > first) & ((units > 0) | is_first | is_last)):
                     call_routine(job.tile, sweep)
 
     call_routine(job.finish, Finish(job.finishing, sums, task.out, start, shape))

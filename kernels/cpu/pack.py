@@ -49,7 +49,8 @@ def _flag_nonfinite(start: Value, stop: Value, flag: Value, size: int) -> None:
     zero = constant(0, FLOATS[size], lanes)
     seen = Cell(zero.bits())
     for address in loop(start, stop, target.VECTOR_BYTES):
-        seen.value |= fma(load(address, FLOATS[size], lanes), zero, zero).bits()  # +0 if finite
+        values = load(address, FLOATS[size], lanes, (stop - address) // size)
+        seen.value |= fma(values, zero, zero).bits()  # +0 if finite
     with when(any_lane(seen.value)):
         store(flag, constant(1))
 

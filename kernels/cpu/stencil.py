@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..padding import FILLED
 from ..trace import FLOATS, Cell, Value, branches, constant, loop, minimum, select, when
 from . import target
-from .blocks import Grid, locate
+from .blocks import Grid, locate, tile_starts
 from .compiler import traced_routine
 from .copy import Axes, offset
 from .finish import Finish
@@ -54,6 +54,7 @@ class ChannelStencil(NamedTuple):
     height: int  # of the kernel
     row_stride: int
     row_dilation: int
+    spacing: int  # between a tile's rows, which then share loads under dilation too
     columns: int  # like `InPlace.rows`
     column_stride: int
     column_dilation: int
@@ -161,10 +162,11 @@ def channel_stencil(task: Any, size: int, height: int) -> None:
         return sums
 
     for image in loop(at.images, at.images + block.images):
-        for top in loop(at.rows, bottom, COLUMN_ROWS):
+        for top in tile_starts(at.rows, bottom, own.spacing, COLUMN_ROWS):
+            rows = (bottom - top + own.spacing - 1) // own.spacing
             for u in loop(0, own.height if height == 1 else 1):
                 for i in loop(0, reach):
-                    padded_row = (top + i) * own.row_stride + u * own.row_dilation
+                    padded_row = (top + i * own.spacing) * own.row_stride + u * own.row_dilation
                     row = _row(job, task.x + image * job.x.images, padded_row)
                     store_record(task.scratch, row, u * reach + i)
             for column in loop(at.columns, at.columns + block.columns):
@@ -179,6 +181,8 @@ def channel_stencil(task: Any, size: int, height: int) -> None:
                     for is_whole in branches(left >= lanes):
                         count = None if is_whole else left
                         sums = tile(column, channel, count)
-                        for to, total in column_outputs(sums, out, job.out.rows, bottom - top):
+                        for to, total in column_outputs(
+                            sums, out, own.spacing * job.out.rows, rows
+                        ):
                             store(to, total + bias, count)
     _activate(job, task, at, block)

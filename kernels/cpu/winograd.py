@@ -25,7 +25,7 @@ from ..trace import (
 )
 from . import target
 from .ahead import Ahead, start_streams
-from .blocks import Grid, locate
+from .blocks import Grid, locate, tile_starts
 from .compiler import traced_routine
 from .copy import Axes, offset
 from .finish import Finish
@@ -120,11 +120,6 @@ def transform_weights(task: Any, size: int, down: Filtering, across: Filtering) 
                 one(packed + channel * job.area * row_bytes + at, piece, to)
 
 
-def _starts(walk: Any, outputs: Value, tile: int) -> Iterator[Value]:
-    for residue in loop(0, minimum(walk.spacing, outputs)):
-        yield from loop(residue, outputs, walk.spacing * tile)
-
-
 def _cells(walk: Any, start: Value, outputs: Value, count: int, pitch: Value) -> Iterator[Any]:
     """For each piece, the offsets of a tile's inputs. Those past the block repeat its last."""
     last = (outputs - 1) * walk.stride + walk.span - 1
@@ -150,8 +145,8 @@ def winograd(task: Any, size: int, down: Filtering, across: Filtering) -> None:
     def tiles() -> Iterator[tuple[Value, Value, Value]]:
         number.value = constant(0)
         for image in loop(0, block.images):
-            for row in _starts(job.rows, block.rows, down.outputs):
-                for column in _starts(job.columns, block.columns, across.outputs):
+            for row in tile_starts(0, block.rows, job.rows.spacing, down.outputs):
+                for column in tile_starts(0, block.columns, job.columns.spacing, across.outputs):
                     yield image, row, column
                     number.value += 1
 
