@@ -214,7 +214,7 @@ class Conv2d:
 
         A stride maps several sizes to y's. `output_size` picks one; the default is the smallest.
         """
-        return self._adjoint(y, output_size, out, stream)
+        return self._adjoint.apply(y, output_size, out, stream)
 
     @functools.cached_property
     def _adjoint(self) -> Any:

@@ -36,7 +36,10 @@ def test_example(example, tmp_path):
     assert image.imread(picture)[..., :3].std() > 0.05
 
 
-@pytest.mark.parametrize(("page", "package"), [("hot-loops", "numba"), ("dask", "zarr")])
+@pytest.mark.parametrize(
+    ("page", "package"),
+    [("hot-loops", "numba"), ("dask", "zarr"), ("gradients", "numba"), ("pytorch", "torch")],
+)
 def test_the_code_in_the_docs(page, package, tmp_path, monkeypatch):
     pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)

@@ -100,6 +100,13 @@ def test_compiles_to_one_graph(backend, dynamic):
         )
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_exports_and_traces():
+    layer, x = ft.Conv2d(2, 4, 3, 2, padding_mode="reflect"), torch.randn(1, 2, 6, 7)
+    for twin in (torch.export.export(layer, (x,)).module(), torch.jit.trace(layer, x)):
+        assert torch.equal(twin(-x), layer(-x))
+
+
 def test_gradients_for_each_sample():
     x, weight = leaves((3, 2, 5, 5), (4, 2, 3, 3))
 

@@ -68,6 +68,10 @@ class CpuProgram:
             else:
                 self._launches.append(_Launch(step.sums.run, INPUT, GRAD_OUTPUT, step.target, step))
 
+        is_single = [launch[1:4] for launch in self._launches] == [(INPUT, None, OUT)]
+        # `run(x, prepared[0], out)` for NumPy arrays, if one launch is the whole program.
+        self.shortcut = self._launches[0].run if is_single else None
+
     def _convolutions(self, step: Convolutions) -> _Launch:
         pieces, available = step.pieces, self._available
         if step.whole and can_weave(step.whole):
@@ -150,7 +154,10 @@ class CpuProgram:
         return [step.prepare and step.prepare(weight, bias, shared) for step in self._launches]
 
     def run_once(self, x: Any, weight: Any, bias: Any, out: Any, origin: Origin) -> None:
-        self.run(x, None, self.prepare(on_cpu(weight), on_cpu(bias)), out, origin)
+        if self.shortcut and origin is NUMPY and type(weight) is np.ndarray and bias is None:
+            self.shortcut(x, self._launches[0].prepare(weight, None, None), out)  # type: ignore[misc]
+        else:
+            self.run(x, None, self.prepare(on_cpu(weight), on_cpu(bias)), out, origin)
 
     def run(self, x: Any, grad_output: Any, prepared: list[Any], out: Any, origin: Origin) -> None:
         if origin is not NUMPY:

@@ -70,8 +70,8 @@ def _gatherer(
     # Neighbouring outputs share the source's cache lines.
     block = round_up(ceil_div(_TASK_VALUES, math.prod(shape[2:])), 16)
     grid = Grid(Extent(outputs, 1, groups, 1, 1), Extent(block, 1, ceil_div(block, outputs), 1, 1))
-    sides = (Strides(side[0], Axes(*side[1:])) for side in (strides, c_strides(shape, size)))
-    details = Regroup(grid, Axes(*shape[1:]), start, *sides, copier(weight.dtype, precision))
+    here, there = (Strides(side[0], Axes(*side[1:])) for side in (strides, c_strides(shape, size)))
+    details = Regroup(grid, Axes(*shape[1:]), start, here, there, copier(weight.dtype, precision))
     blocking = jobs.spread(math.prod(map(ceil_div, *grid)), math.prod(shape) / 2, available)
     work = jobs.Work(regroup(size, picks), details, Tables(), blocking)
     run, *_ = jobs.launcher(work)

@@ -161,7 +161,7 @@ class _Arrangement(ABC):
             half = round_up(ceil_div(whole[axis], 2 * ceil_div(whole[axis], block[axis])), grain)
             if half >= block[axis]:
                 return Grid(whole, block)
-            block = Extent(*block[:axis], half, *block[axis + 1 :])
+            block = block._replace(**{Extent._fields[axis]: half})
 
     def schedule(self, available: int) -> Sums:
         problem, tables, precision = self.problem, Tables(), self.problem.types.precision

@@ -32,6 +32,8 @@ _BYTE = np.dtype(np.uint8)
 class GpuProgram:
     """It has the methods of `cpu.gradients.CpuProgram`."""
 
+    shortcut = None
+
     def __init__(self, program: Program, gpu: Gpu) -> None:
         self.result, self._program, self._gpu = program.result, program, gpu
         plan = functools.cache(lambda problem: dispatch(problem, 1, gpu.index))

@@ -135,7 +135,15 @@ class Adjoint:
         self._plans: dict[Hashable, tuple[Any, Any]] = {}
         self._shared: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
-    def __call__(self, y: Any, output_size: Any, out: Any, stream: Any) -> Any:
+    def apply(self, y: Any, output_size: Any, out: Any, stream: Any) -> Any:
+        if type(y) is np.ndarray and out is None and stream is None:
+            size = integers("output_size", output_size)
+            key: Any = (y.shape, y.dtype, y.strides), size, (None, False, None, threads.count)
+            plan, prepared = self._plans.get(key) or self._plan(key)
+            if plan.shortcut:
+                out = np.empty(plan.result.shape, plan.result.dtype)
+                plan.shortcut(y, prepared[0], out)
+                return out
         y, origin = accept("y", y, stream)
         result = None if out is None else origin.writable(out)
         y, size = _apart(y, result, origin), integers("output_size", output_size)

@@ -8,6 +8,7 @@ import numpy as np
 from ..functional import has_only_integers
 from ..options import Options, integer, parse_options
 
+_INT = {int}
 _parsed = lru_cache(256, typed=True)(parse_options)
 
 
@@ -24,6 +25,8 @@ def recall_options(stride: Any, padding: Any, dilation: Any, *rest: Any) -> Opti
 def integers(name: str, value: Any) -> Any:
     """None, an `int` or a tuple of them."""
     if value is None or type(value) is int:
+        return value
+    if type(value) is tuple and _INT.issuperset(map(type, value)):
         return value
     if isinstance(value, tuple | list) or np.ndim(value) == 1:
         return tuple([item if type(item) is int else integer(name, item, 0) for item in value])

@@ -168,8 +168,8 @@ class _Planner:
                 source, _ = lines(axis, position, across)
                 target, into_out = lines(axis, spread.source(position), across)
                 for part in range(1 + problem.types.is_complex):
-                    pair = (
+                    term, total = (
                         side._replace(start=side.start + part * size) for side in (source, target)
                     )
-                    additions.append(Addition(len(across), *pair, into_out))
+                    additions.append(Addition(len(across), term, total, into_out))
         self.steps.append(Folding(additions, problem.out.shape[:2], size))

@@ -83,7 +83,7 @@ def _check(module: Any, rules: Rules) -> None:
 
 def _convert(module: Any, rules: Rules) -> None:
     """Change the module's class, which keeps its parameters, hooks and attributes as they are."""
-    kind = getattr(module, "fastequi_base", type(module))
+    kind: Any = getattr(module, "fastequi_base", type(module))
     earlier = getattr(module, "fastequi_rules", Rules())
     rules = Rules(rules.modes or earlier.modes, rules.downsample or earlier.downsample, rules.name)
     if rules.downsample == "polyphase" and rules.modes != _CIRCULAR:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import fastequi
 
-from .registry import empty_as, operator
+from .registry import Operator, empty_as, operator
 
 _WINDOW = (
     "int[] stride, int[] padding, int[] dilation, int groups, str row_mode, str column_mode, "
@@ -61,7 +61,7 @@ class Window(NamedTuple):
 def _operand(tensor: Tensor | None) -> Any:
     """NumPy's view, if there is one, which is several microseconds quicker than DLPack's."""
     if tensor is None or not tensor.is_cpu or tensor.dtype not in (torch.float32, torch.float64):
-        return tensor
+        return None if tensor is None else tensor.detach()
     return tensor.numpy(force=True)
 
 
@@ -78,7 +78,7 @@ def _slope(ctx: Any) -> Tensor | float:
     """The activation's derivative. Some need the sums again, which the fused call did not keep."""
     x, weight, bias, y = ctx.saved_tensors
     if ctx.activation in ("relu", "sigmoid", "tanh"):
-        return y > 0 if ctx.activation == "relu" else (1 - y) * (y + (ctx.activation == "tanh"))  # type: ignore[no-any-return]
+        return y > 0 if ctx.activation == "relu" else (1 - y) * (y + (ctx.activation == "tanh"))
     z = conv2d(x, weight, bias, *ctx.window, None, 0.0)
     if ctx.activation == "leaky_relu":
         return torch.full_like(z, ctx.slope).masked_fill(z > 0, 1)
@@ -88,8 +88,7 @@ def _slope(ctx: Any) -> Tensor | float:
     return torch.erfc(-z / math.sqrt(2)) / 2 + z * torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
 
 
-@operator
-class conv2d:
+class _Conv2d:
     schema = f"(Tensor x, Tensor weight, Tensor? bias, {_WINDOW}, {_ACTIVATION}) -> Tensor"
 
     @staticmethod
@@ -136,8 +135,7 @@ class conv2d:
         return change * _slope(ctx) if ctx.activation else change
 
 
-@operator
-class conv_transpose2d:
+class _ConvTranspose2d:
     schema = f"(Tensor y, Tensor weight, Tensor? bias, SymInt[] size, {_WINDOW}) -> Tensor"
 
     @staticmethod
@@ -177,8 +175,7 @@ class conv_transpose2d:
         )
 
 
-@operator
-class conv2d_weight_grad:
+class _Conv2dWeightGrad:
     schema = f"(Tensor x, Tensor y, SymInt[] shape, ScalarType dtype, {_WINDOW}) -> Tensor"
 
     @staticmethod
@@ -214,3 +211,8 @@ class conv2d_weight_grad:
         (x, y), weight = ctx.saved_tensors, (ctx.shape, ctx.dtype)
         change = conv2d_weight_grad(dx, y, *weight, *ctx.window.linear())
         return change + conv2d_weight_grad(x, dy, *weight, *ctx.window)
+
+
+conv2d: Operator = operator("conv2d", _Conv2d)
+conv_transpose2d: Operator = operator("conv_transpose2d", _ConvTranspose2d)
+conv2d_weight_grad: Operator = operator("conv2d_weight_grad", _Conv2dWeightGrad)

@@ -1,5 +1,6 @@
 """The differentiable functions. They bring `conv2d`'s arguments to the operators' one form."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from .. import dtypes, geometry
 from ..arrays import as_array
 from ..gradients.describe import transposed_size
 from ..gradients.keys import recall_options
-from ..options import ActivationLike, ModeLike, PaddingLike, PairLike, pair
+from ..options import ActivationLike, ModeLike, Options, PaddingLike, PairLike, pair
 from . import convolutions
 from .convolutions import Window
 from .registry import constant
@@ -18,7 +19,11 @@ from .registry import constant
 
 @constant
 def _parsed(height: int, width: int, *options: Any) -> Any:
-    parsed = recall_options(*options)
+    return _fields(height, width, recall_options(*options))
+
+
+@functools.lru_cache(256)
+def _fields(height: int, width: int, parsed: Options) -> Any:
     rows, columns = geometry.slide(0, height, parsed, 0), geometry.slide(0, width, parsed, 1)
     padding = rows.before, rows.after, columns.before, columns.after
     window = (
@@ -52,13 +57,14 @@ def window_of(
 
 @constant
 def _result_type(x: Any, weight: Any, bias: Any, fill: complex, wanted: Any) -> torch.dtype:
-    given = (
+    given: Any = (
         t and dtypes.of_torch(name, t) for name, t in (("x", x), ("weight", weight), ("bias", bias))
     )
-    result = dtypes.resolve(*given, fill, wanted and dtypes.requested(wanted)).result  # type: ignore[call-arg]
+    x, weight, bias = given
+    result = dtypes.resolve(x, weight, bias, fill, wanted and dtypes.requested(wanted)).result
     if dtypes.kind(result) not in "fc":
         raise TypeError(f"dtype={wanted} has no gradient; use a floating type, or fastequi.conv2d")
-    return getattr(torch, result.name)  # type: ignore[no-any-return]
+    return getattr(torch, result.name)
 
 
 def _tensor(name: str, value: Any, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from . import sampling
 class Pass:
     def __init__(self) -> None:
         self.rules: Any = None  # of the innermost converted module that is running
-        self.padded: Any = None  # the last explicit padding: its result, its input and its widths
+        self.padded: Any = None  # the last explicit padding: its result and its widths
         self._phases: list[tuple[Any, Tensor]] = []
         self._seen: list[Any] = []
 

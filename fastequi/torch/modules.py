@@ -68,7 +68,7 @@ class Conv2d(Converted, nn.Conv2d):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.fastequi_rules.downsample == "polyphase" and input.dim() == 4:
             grids.current().visit(self.fastequi_rules.name, input)
-        return batched(  # type: ignore[no-any-return]
+        return batched(
             self.fastequi_rules.conv2d, input, weight, bias, self.stride, self.padding,
             self.dilation, self.groups, self.padding_mode, self.fill, self.exact,
         )  # fmt: skip

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from .. import threads
 
+Operator = Callable[..., Tensor]
 _LIBRARY = torch.library.Library("fastequi", "DEF")
 
 
@@ -24,7 +25,9 @@ def constant(function: Callable[..., Any]) -> Callable[..., Any]:
     torch.compiler.assume_constant_result(function)
 
     def call(*arguments: Any) -> Any:
-        return function(*(_fixed(arguments) if torch.compiler.is_compiling() else arguments))
+        if torch.compiler.is_compiling():
+            return function(*_fixed(arguments))
+        return function(*arguments)
 
     return call
 
@@ -45,21 +48,20 @@ def empty_as(model: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Ten
     return torch.empty(shape, dtype=dtype or model.dtype, device=model.device, memory_format=form)
 
 
-def operator(definition: Any) -> Callable[..., Tensor]:
-    """Decorate a class with a `schema`, `run` and `fake`, and return the operator as a function.
+def operator(name: str, definition: Any) -> Operator:
+    """Register a class with a `schema`, `run` and `fake`.
 
     A differentiable one also has `torch.autograd.Function`'s `setup_context`, `backward` and `jvp`.
     """
-    name = definition.__name__
     _LIBRARY.define(name + definition.schema, tags=torch.Tag.pt2_compliant_tag)
     op = getattr(torch.ops.fastequi, name).default
 
-    def run(*arguments: Any) -> Any:
-        with torch.no_grad():
-            if torch.get_num_threads() > 1:
-                return definition.run(*arguments)
-            with threads.single():  # as in a DataLoader's worker
-                return definition.run(*arguments)
+    def run(x: Tensor, *rest: Any) -> Any:
+        x = x.detach() if x.requires_grad else x
+        if torch.get_num_threads() > 1:
+            return definition.run(x, *rest)
+        with threads.single():  # as in a DataLoader's worker
+            return definition.run(x, *rest)
 
     def run_each(batch: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
         def member(index: int) -> list[Any]:
@@ -72,19 +74,49 @@ def operator(definition: Any) -> Callable[..., Tensor]:
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, definition.fake, lib=_LIBRARY)
     if not hasattr(definition, "backward"):
-        return op  # type: ignore[no-any-return]
+        return op
     torch.library.register_autograd(
         op, definition.backward, setup_context=definition.setup_context, lib=_LIBRARY
     )
 
+    return _differentiable(op, definition)
+
+
+def _differentiable(op: Any, definition: Any) -> Operator:
+    """`op`, with two ways round the derivative that is registered for compilers and tracers."""
+
+    def plain(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        result = plain(*arguments)
+        definition.setup_context(ctx, arguments, result)
+        return result
+
+    def function(**members: Any) -> Any:
+        static = {key: staticmethod(member) for key, member in members.items()}
+        return type(
+            "Fastequi" + definition.__name__.lstrip("_"),
+            (torch.autograd.Function,),
+            {**static, "generate_vmap_rule": True},
+        )
+
+    # This form costs tens of microseconds less.
+    eager = function(forward=forward, backward=definition.backward)
     # torch.library takes no forward derivative, and would silently drop the tangents.
-    members = {
-        key: staticmethod(getattr(definition, key)) for key in ("setup_context", "backward", "jvp")
-    }
-    members["forward"] = staticmethod(lambda *arguments: op(*arguments))
-    function: Any = type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+    transformed = function(
+        forward=lambda *arguments: op(*arguments),
+        setup_context=definition.setup_context,
+        backward=definition.backward,
+        jvp=definition.jvp,
+    )
 
     def call(*arguments: Any) -> Any:
-        return function.apply(*arguments) if is_transformed() else op(*arguments)
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return op(*arguments)
+        if is_transformed():
+            return transformed.apply(*arguments)
+        return eager.apply(*arguments) if torch.is_grad_enabled() else plain(*arguments)
 
     return call

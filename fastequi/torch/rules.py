@@ -69,13 +69,14 @@ class Rules:
         if self.downsample == "polyphase":
             state = grids.current()
             if state.padded is not None and state.padded[0] is x:
-                _, x, widths = state.padded
+                top, bottom, left, right = widths = state.padded[1]
+                x = x[..., top : x.shape[2] - bottom, left : x.shape[3] - right]
                 window = window._replace(
                     padding=tuple(a + b for a, b in zip(widths, window.padding, strict=True))
                 )
             self._check_periodic(x.shape[2:], window.outputs(x.shape[2:], kernel), stride)
             x = state.align(x, stride) if is_strided else x
-        return run(x, window)  # type: ignore[no-any-return]
+        return run(x, window)
 
     def _blur(self, x: Tensor, against: Sequence[int], stride: Any) -> Tensor:
         kernel = 2 * against[0] - 1, 2 * against[1] - 1
@@ -104,12 +105,12 @@ class Rules:
         if not self.downsample:
             return conv2d(
                 input, weight, bias, two(stride), padding, two(dilation), groups, **options
-            )  # type: ignore[arg-type]
+            )
 
         def run(x: Tensor, window: Window) -> Tensor:
             return conv2d(
                 x, weight, bias, window.stride, _sides(window), window.dilation, groups, **options
-            )  # type: ignore[arg-type]
+            )
 
         window = window_of(weight.shape[2:], two(stride), padding, two(dilation))
         return self._strided(input, weight.shape[2:], window, run)
@@ -172,7 +173,7 @@ class Rules:
                 top = left = 0
             return torch.ops.aten.max_pool2d.default(
                 x, kernel, window.stride, (top, left), window.dilation
-            )  # type: ignore[no-any-return]
+            )
 
         return self._strided(input, kernel, window, run)
 
@@ -212,7 +213,7 @@ class Rules:
         if two(output_size) != (1, 1):
             return self._same_size(input, functional.adaptive_max_pool2d(input, output_size))
         if input.requires_grad or is_transformed():
-            return torch.ops.aten.adaptive_max_pool2d.default(input, (1, 1))[0]  # type: ignore[no-any-return]
+            return torch.ops.aten.adaptive_max_pool2d.default(input, (1, 1))[0]
         return sampling.global_max_pool2d(input)[..., None, None]
 
     def _same_size(self, x: Tensor, result: Tensor) -> Tensor:
@@ -241,7 +242,7 @@ class Rules:
         result = _filter(
             input, _constant(input, [[1]]), Window((1, 1), widths, (1, 1), 1, *self.modes)
         )
-        grids.current().padded = result, input, widths
+        grids.current().padded = result, widths
         return result
 
     def interpolate(

@@ -8,11 +8,10 @@ from torch import Tensor
 import fastequi
 
 from .convolutions import Window
-from .registry import empty_as, operator
+from .registry import Operator, empty_as, operator
 
 
-@operator
-class max_pool2d:
+class _MaxPool2d:
     """For inference: the gradient needs indices, which this does not keep."""
 
     schema = (
@@ -39,8 +38,7 @@ def _without_pixels(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[:2])
 
 
-@operator
-class global_avg_pool2d:
+class _GlobalAvgPool2d:
     schema = "(Tensor x) -> Tensor"
     fake = _without_pixels
 
@@ -61,8 +59,7 @@ class global_avg_pool2d:
         return global_avg_pool2d(dx)
 
 
-@operator
-class global_max_pool2d:
+class _GlobalMaxPool2d:
     """For inference, like `max_pool2d`."""
 
     schema = "(Tensor x) -> Tensor"
@@ -73,8 +70,7 @@ class global_max_pool2d:
         return fastequi.global_max_pool2d(x, layout="NCHW")
 
 
-@operator
-class strongest_phase:
+class _StrongestPhase:
     """For each sample, the grid that `polyphase_downsample2d` keeps."""
 
     schema = "(Tensor x, int[] stride) -> Tensor"
@@ -88,8 +84,7 @@ class strongest_phase:
         return x.new_empty((x.shape[0], 2), dtype=torch.int64)
 
 
-@operator
-class roll:
+class _Roll:
     """Shift each sample circularly by its own row of `shifts`."""
 
     schema = "(Tensor x, Tensor shifts) -> Tensor"
@@ -119,3 +114,10 @@ class roll:
     @staticmethod
     def jvp(ctx: Any, dx: Tensor, _: Any) -> Tensor:
         return roll(dx, ctx.saved_tensors[0])
+
+
+max_pool2d: Operator = operator("max_pool2d", _MaxPool2d)
+global_avg_pool2d: Operator = operator("global_avg_pool2d", _GlobalAvgPool2d)
+global_max_pool2d: Operator = operator("global_max_pool2d", _GlobalMaxPool2d)
+strongest_phase: Operator = operator("strongest_phase", _StrongestPhase)
+roll: Operator = operator("roll", _Roll)

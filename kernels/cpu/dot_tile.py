@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ..trace import FLOATS, Cell, Value, constant, fma, loop, select, shuffle, when
 from . import target
 from .compiler import traced_routine
-from .memory import load, opaque, store
+from .memory import load, opaque, prefetch, store
 from .records import load_record
 
 
@@ -46,6 +46,8 @@ class Dots(NamedTuple):
 
 # A tap takes two registers: its sum, and the input row that it reads.
 MOST_TAPS = (target.REGISTERS - 2) // 2
+# Hardware does not see that a walk down many rows is about to move on along them.
+_AHEAD_BYTES = 3 * target.LINE_BYTES
 
 
 def _walk_down(
@@ -72,6 +74,8 @@ def _walk_down(
             with when(row + turn < rows):
                 read_row(turn + depth - 1)
                 factor = read(grad.value)
+                if depth < 8:  # a deeper tile has work enough to wait with
+                    prefetch(grad.value + _AHEAD_BYTES)
                 grad.value = opaque(grad.value + step.grad)
                 for u in range(depth):
                     for column, held in zip(sums, ring, strict=True):

@@ -15,7 +15,7 @@ from .records import load_record
 class Fold(NamedTuple):
     grid: Grid  # of images, and of channels as groups
     additions: int
-    count: int
+    addition_count: int
 
 
 def _add_line(source: Value, to: Value, steps: Any, count: Value, size: int) -> None:
@@ -33,7 +33,7 @@ def fold(task: Any, size: int) -> None:
     job = load_record(task.details, Fold)
     at, block = locate(job.grid, task.number)
     for image in loop(at.images, at.images + block.images):
-        for index in loop(0, job.count):
+        for index in loop(0, job.addition_count):
             add = load_record(job.additions, Addition, index)
             sides = add.source, add.target
             bases = task.x, select(add.into_out > 0, task.out, task.x)

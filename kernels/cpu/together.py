@@ -20,7 +20,7 @@ class Member(NamedTuple):
 
 class Members(NamedTuple):
     members: int
-    count: int
+    member_count: int
     tasks: int
 
 
@@ -30,10 +30,10 @@ def together(task: Any) -> None:
     whole, started = load_record(task.details, Members), task.scratch - MEMO_BYTES
     with when(load_record(started, int).equals(0)):
         store_record(started, 1)
-        for index in loop(0, whole.count):
+        for index in loop(0, whole.member_count):
             store_record(task.scratch + load_record(whole.members, Member, index).workspace, -1)
 
-    for index in loop(0, whole.count):
+    for index in loop(0, whole.member_count):
         member = load_record(whole.members, Member, index)
         job, owner = load_record(member.job, Job), task.scratch + member.workspace
         memo, weights = owner + LINE_BYTES, load_record(task.weights, int, index)

@@ -129,24 +129,29 @@ def _add_chunk(job: Any, task: Any, at: Any, size: Any, number: Value, is_first:
             call_routine(job.stage, Stage(factor.staging, source, staged, start, shape, has_fill))
         addresses.append(select(is_staged, staged, source + offset(start, factor.strides)))
 
+    x, grad = addresses
     sums, table = task.scratch + job.sums, task.scratch + job.pixels
-    for dots in branches(job.walk.differs(0)):
-        if dots:
-            counts = (
-                size.rows * job.taps_per_input,
-                size.groups,
-                size.outputs,
-                chunk.images,
-                *chunk[3:],
+    for has_walk in branches(job.walk.differs(0)):
+        if has_walk:
+            dots = Dots(
+                walk=job.walk,
+                start=Steps(x, grad),
+                sums=sums,
+                taps=job.taps,
+                tap_count=size.rows * job.taps_per_input,
+                groups=size.groups,
+                outputs=size.outputs,
+                images=chunk.images,
+                rows=chunk.rows,
+                columns=chunk.columns,
+                is_first=is_first,
             )
-            call_routine(
-                job.tile, Dots(job.walk, Steps(*addresses), sums, job.taps, *counts, is_first)
-            )
+            call_routine(job.tile, dots)
         else:
             with when(~same_shape):
                 _list_pixels(job, table, chunk)
             pixels = chunk.images * chunk.rows * chunk.columns
-            _sweep(job, Operands(*addresses, sums), table, size, pixels, is_first)
+            _sweep(job, Operands(x, grad, sums), table, size, pixels, is_first)
 
 
 @traced_routine(Task)

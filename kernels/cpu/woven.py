@@ -80,6 +80,6 @@ def woven(task: Any, size: int, down: Phases, along: Phases) -> None:
                 for column in loop(0, block.columns, lanes):
                     y = task.scratch + offset((image, group, row, column), job.staged)
                     place = image, group, row * len(down), column * 2
-                    left = shape.rows - place[2], shape.columns - place[3]
+                    left: Any = shape.rows - place[2], shape.columns - place[3]
                     tile(y, kernel, corner + offset(place, job.out), *left)
     call_routine(job.finish, Finish(job.finishing, corner, task.out, start, shape))

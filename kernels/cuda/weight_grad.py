@@ -62,7 +62,7 @@ class _Block:
         rows, columns = self._style.rows, self._style.columns
         v, u, channel = split(tap, columns.taps, rows.taps)
         if self._flip:
-            v, u = columns.taps - 1 - v, rows.taps - 1 - u
+            v, u = -v + (columns.taps - 1), -u + (rows.taps - 1)
         row = self._x.row(place[1] * rows.stride + u * rows.dilation)
         column = self._x.column(place[0] * columns.stride + v * columns.dilation)
         return self._x.fetch(
