@@ -173,7 +173,7 @@ class Fourier:
         in_place = problem.inputs == blocking.block.outputs == 1
         product_at = spectra_at + (0 if in_place else problem.inputs * kernels.spectrum_bytes)
         # Settling comes after the product's last use, and takes its place.
-        work_bytes = settle.work_bytes(height, width, problem.rows.taps, problem.columns.taps)
+        work_bytes = settle.work_bytes(height, width, problem.columns.taps, size)
         strip_at = (
             product_at + round_up(max(kernels.spectrum_bytes, work_bytes), LINE_BYTES) + LINE_BYTES
         )

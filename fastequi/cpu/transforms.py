@@ -11,6 +11,7 @@ from ..kernels.cpu.fourier import POINT_BYTES, RADICES, Pass, Tile, Transform
 from ..kernels.cpu.records import Tables
 
 SIZES = sorted(odd << power for odd in (1, 3, 5) for power in range(1, 14))
+_ROUNDING_UNITS = {2: 6, 4: 7, 8: 11, 3: 32, 5: 32}  # for one pass
 
 
 @functools.cache
@@ -24,7 +25,7 @@ def radices(points: int) -> tuple[int, ...]:
 
 def rounding_units(points: int) -> int:
     """A bound on a transform's relative error, in unit roundoffs; see docs/algorithms.md."""
-    return sum(32 if radix % 2 else 12 for radix in radices(points))
+    return sum(_ROUNDING_UNITS[radix] for radix in radices(points))
 
 
 def _roots(numerators: NDArray[np.int64], denominator: int) -> NDArray[np.complex128]:

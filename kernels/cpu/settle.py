@@ -27,7 +27,7 @@ from ..trace import (
 from . import target
 from .compiler import traced_routine
 from .memory import any_lane, broadcast, count_lanes, load, store
-from .records import call_routine, store_record
+from .records import call_routine, load_record, size_of, store_record
 from .tiles import COLUMN_ROWS, Operands, Site, Sweep
 
 PENDING = -1  # the bits of a sum that is still to be made
@@ -56,12 +56,19 @@ class Unsettled(NamedTuple):
     one_tap: int  # the address of a tap with no offsets
 
 
-def work_bytes(rows: int, columns: int, height: int, width: int) -> int:
-    return (
-        8 * (rows + height + COLUMN_ROWS) * (width + 16)
-        + 16 * (columns + width + 16)
-        + rows * columns * 4
-    )
+class _Pixel(NamedTuple):
+    row: int
+    column: int
+
+
+def work_bytes(rows: int, columns: int, width: int, size: int) -> int:
+    """Room for whichever method runs."""
+    lanes = target.lanes(size)
+    counts = 2 * 8 * (columns + width + 2 * lanes)
+    partial_sums = rows * (width + lanes) * size
+    # Tiles leave at most a quarter of their outputs pending, and a site takes less than those.
+    lists = (rows + COLUMN_ROWS) * (columns + lanes) // 4 * size_of(_Pixel)
+    return max(counts, partial_sums, lists)
 
 
 class _Block:
@@ -231,30 +238,46 @@ def _by_tile(b: _Block) -> None:
             call_routine(job.tile, sweep)
 
 
-def _one_pixel(b: _Block, row: Value, column: Value) -> Value:
-    """A kernel column's partial sum in each lane."""
-    job, lanes, total = b.job, b.lanes, Cell(constant(0, b.real))
-    for channel in loop(0, job.inputs):
-        for v in loop(0, job.width, _VECTORS * lanes):
-            partials = [Cell(b.zero) for _ in range(_VECTORS)]
-            for u in loop(0, job.height):
-                x, weights = b.x(channel, row + u, column + v), b.weight(channel, u, v)
-                for i, partial in enumerate(partials):
-                    at = i * lanes * b.size
-                    partial.value = fma(b.vector(x + at), b.vector(weights + at), partial.value)
-            for i, partial in enumerate(partials):
-                kept = b.within_kernel(partial.value, v + i * lanes)
-                for lane in range(lanes):
-                    total.value += kept[lane]
-    return total.value + load(b.bias, b.real)
+def _add_columns(b: _Block, x: Value, weights: Value, v: Value, total: Value) -> Value:
+    """Add to one output's total the partial sums from kernel column `v` on, one in each lane."""
+    job, partials = b.job, [Cell(b.zero) for _ in range(_VECTORS)]
+    for u in loop(0, job.height):
+        row, taps = x + u * job.x_row, weights + u * job.width * b.size
+        for i, partial in enumerate(partials):
+            at = i * b.lanes * b.size
+            partial.value = fma(b.vector(row + at), b.vector(taps + at), partial.value)
+    for i, partial in enumerate(partials):
+        kept = b.within_kernel(partial.value, v + i * b.lanes)
+        for lane in range(b.lanes):
+            total += kept[lane]
+    return total
 
 
 def _by_pixel(b: _Block) -> None:
+    """Sum each pending output alone. All take a few kernel columns while those are in cache."""
+    job, count = b.job, Cell(constant(0))
     for row, first in b.vectors():
         with when(any_lane(b.pending(row, first))):
-            for column in loop(first, minimum(first + b.lanes, b.job.columns)):
+            for column in loop(first, minimum(first + b.lanes, job.columns)):
                 with when(load(b.sum(row, column), b.real).bits().equals(PENDING)):
-                    store(b.sum(row, column), _one_pixel(b, row, column))
+                    store(b.sum(row, column), b.zero[0])
+                    store_record(job.work, _Pixel(row, column), count.value)
+                    count.value += 1
+
+    def pixels() -> Iterator[Any]:
+        return (load_record(job.work, _Pixel, index) for index in loop(0, count.value))
+
+    for channel in loop(0, job.inputs):
+        for v in loop(0, job.width, _VECTORS * b.lanes):
+            for row, column in pixels():
+                x, weights, at = (
+                    b.x(channel, row, column + v),
+                    b.weight(channel, 0, v),
+                    b.sum(row, column),
+                )
+                store(at, _add_columns(b, x, weights, v, load(at, b.real)))
+    for at in (b.sum(*pixel) for pixel in pixels()):
+        store(at, load(at, b.real) + load(b.bias, b.real))
 
 
 @traced_routine(Unsettled)
