@@ -97,6 +97,19 @@ def test_positional_arguments_are_pytorchs(rng, arguments):
     assert torch.equal(conv_transpose2d(*tensors, *arguments), expected)
 
 
+@pytest.mark.parametrize("mode", INDEX_MODES)
+def test_taps_far_out_in_the_padding(rng, mode):
+    x, weight = whole_numbers(rng, (5, 4)), whole_numbers(rng, (3, 4))
+    for padding in ("same", ((0, 75), (70, 2)), ((38, 37), (24, 46))):
+        check_identities(
+            x, weight, stride=(1, 2), dilation=(37, 23), padding=padding, padding_mode=mode
+        )
+    # A buffer for this padding would not fit in memory.
+    options = {"dilation": 10**6 + 1, "padding_mode": mode}
+    y = whole_numbers(rng, x.shape)
+    assert dot(conv_transpose2d(y, weight, **options), x) == dot(conv2d(x, weight, **options), y)
+
+
 def test_periodic_adjoint():
     layer = Conv2d([[1, 2, 3]], stride=2, padding=(0, 1), padding_mode="circular")
     assert layer.adjoint([[1, 10]], output_size=(1, 4)).tolist() == [[2, 13, 20, 31]]

@@ -107,6 +107,15 @@ def test_exports_and_traces():
         assert torch.equal(twin(-x), layer(-x))
 
 
+def test_hessian():
+    x, weight = leaves((1, 2, 4, 4), (3, 2, 3, 3))
+
+    def hessian(conv2d):
+        return torch.func.hessian(lambda *pair: conv2d(*pair).square().sum(), (0, 1))(x, weight)
+
+    torch.testing.assert_close(hessian(ft.conv2d), hessian(torch.nn.functional.conv2d))
+
+
 def test_gradients_for_each_sample():
     x, weight = leaves((3, 2, 5, 5), (4, 2, 3, 3))
 
@@ -161,6 +170,7 @@ def test_half_input_keeps_float32_weights():
         (lambda x: ft.conv2d(x, x[0]), ValueError, "weight must have shape"),
         (lambda x: ft.conv2d(x[None], x), ValueError, "x must have shape"),
         (lambda x: ft.conv2d(x, x[:, :1]), ValueError, "has 2 channels"),
+        (lambda x: ft.conv2d(x, x.to("meta")), ValueError, "meta device"),
         (lambda x: ft.conv2d(x, x, stride=0), ValueError, "stride"),
         (lambda x: ft.conv2d(x, x, dtype=torch.uint8), TypeError, "no gradient"),
         (lambda x: ft.Conv2d(1, 1, 3, padding_mode="torus"), ValueError, "padding_mode"),

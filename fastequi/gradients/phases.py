@@ -28,6 +28,24 @@ class Weave(NamedTuple):
     columns: list[Phase]
 
 
+def drawn_in(slide: Slide, values: int) -> Slide:
+    """A slide that reads the same cells, with no taps needlessly far out in the padding."""
+    size, travel = slide.size, (values - 1) * slide.stride
+    period = {"circular": size, "reflect": max(1, 2 * size - 2), "symmetric": 2 * size}.get(
+        slide.mode
+    )
+    if period and slide.dilation > period:
+        return slide._replace(
+            dilation=(slide.dilation - 1) % period + 1, before=slide.before % period
+        )
+    gap = size + travel + 1  # taps this far apart never meet the image together
+    if slide.mode != "replicate" or slide.dilation <= gap:
+        return slide
+    tap = min(max(-((travel - slide.before) // slide.dilation), 0), slide.taps)
+    start = min(max(tap * slide.dilation - slide.before, -travel), size)
+    return slide._replace(dilation=gap, before=tap * gap - start)
+
+
 class Spread(NamedTuple):
     """A forward `slide`, and how many values it spreads back."""
 

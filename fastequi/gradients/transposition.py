@@ -14,7 +14,7 @@ from .. import geometry
 from ..kernels.cpu.copy import Axes
 from ..kernels.folding import Addition, Lines
 from ..problem import Problem, Spec, View
-from .phases import Spread, Weave
+from .phases import Spread, Weave, drawn_in
 from .program import (
     FIRST_BUFFER,
     INPUT,
@@ -61,7 +61,8 @@ def transposition(problem: Problem) -> Program:
 
 class _Planner:
     def __init__(self, problem: Problem) -> None:
-        self.problem, slides = problem, (problem.rows, problem.columns)
+        self.problem = problem
+        slides = map(drawn_in, (problem.rows, problem.columns), problem.x.shape[2:])
         self._axes = tuple(map(Spread, slides, problem.x.shape[2:], [problem.options.flip] * 2))
         self._working = working_types(problem.types, problem.types.reads_complex)
         self.buffer_bytes = 0

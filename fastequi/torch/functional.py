@@ -87,6 +87,8 @@ def _apply(
             f"{name} must be a tensor, got {type(x).__name__}; other arrays go to fastequi itself"
         )
     weight, bias = _tensor("weight", weight, x), None if bias is None else _tensor("bias", bias, x)
+    if not x.is_meta and (weight.is_meta or (bias is not None and bias.is_meta)):
+        raise ValueError(f"the weights are on the meta device, but {name} is on {x.device}")
     rank, shares_kernel = x.dim(), weight.dim() == 2
     if not (shares_kernel or weight.dim() == 4):
         raise ValueError(

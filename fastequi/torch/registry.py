@@ -1,5 +1,6 @@
 """Register an operator with `torch.library`, with its shapes and its derivatives."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +83,17 @@ def operator(name: str, definition: Any) -> Operator:
     return _differentiable(op, definition)
 
 
+@dataclasses.dataclass
+class _Sealed:
+    """A sequence, kept from `vmap`, which would look for a tangent for each of its items."""
+
+    items: Any
+
+
+def _opened(arguments: Any) -> list[Any]:
+    return [a.items if isinstance(a, _Sealed) else a for a in arguments]
+
+
 def _differentiable(op: Any, definition: Any) -> Operator:
     """`op`, with two ways round the derivative that is registered for compilers and tracers."""
 
@@ -106,8 +118,10 @@ def _differentiable(op: Any, definition: Any) -> Operator:
     eager = function(forward=forward, backward=definition.backward)
     # torch.library takes no forward derivative, and would silently drop the tangents.
     transformed = function(
-        forward=lambda *arguments: op(*arguments),
-        setup_context=definition.setup_context,
+        forward=lambda *arguments: op(*_opened(arguments)),
+        setup_context=lambda ctx, inputs, output: definition.setup_context(
+            ctx, _opened(inputs), output
+        ),
         backward=definition.backward,
         jvp=definition.jvp,
     )
@@ -116,7 +130,9 @@ def _differentiable(op: Any, definition: Any) -> Operator:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return op(*arguments)
         if is_transformed():
-            return transformed.apply(*arguments)
+            return transformed.apply(
+                *[_Sealed(a) if isinstance(a, tuple | list) else a for a in arguments]
+            )
         return eager.apply(*arguments) if torch.is_grad_enabled() else plain(*arguments)
 
     return call
