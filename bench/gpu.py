@@ -19,7 +19,7 @@ import fastequi
 
 _ROOT = Path(__file__).parents[1]
 _PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"
-_SANITIZED = "tests/gpu/test_kernels.py", "-k", "order_of_summation or modes or types"
+_SANITIZED = "tests/gpu/test_gpu_kernels.py", "-k", "order_of_summation or modes or types"
 _SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"
 _ENVIRONMENT = {"FASTEQUI_TEST_GPU": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 

@@ -66,7 +66,7 @@ def test_device_arrays_on_the_cpu(rng, to_device, to_host):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("dense", "f4"), ("dense", "f8"), ("depthwise", "f4")])
-def test_kernels_compile(fake, monkeypatch, name, dtype):
+def test_gpu_kernels_compile(fake, monkeypatch, name, dtype):
     pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
     from test_ptx import check_compiles
 

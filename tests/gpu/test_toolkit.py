@@ -82,7 +82,7 @@ def test_the_checker_takes_device_arrays(to_device):
         ("locally connected", "f4"),
     ],
 )
-def test_kernels_compile_and_assemble(name, dtype, fake):
+def test_gpu_kernels_compile_and_assemble(name, dtype, fake):
     pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
     from test_ptx import check_compiles
 
