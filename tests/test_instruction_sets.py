@@ -14,8 +14,9 @@ needs_x86 = pytest.mark.skipif(target.NAME == "NEON", reason="every 64-bit Arm c
 
 @needs_avx512
 def test_the_kernels_under_avx2():
-    arguments = "-m", "pytest", "-qx", "-p", "no:cacheprovider", TESTS / "test_kernels.py"
-    assert " passed" in output_of(start_python(*arguments, **AVX2))
+    files = [TESTS / f"test_{name}.py" for name in ("kernels", "exact_fft", "inexact")]
+    arguments = "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files
+    assert " passed" in output_of(start_python(*arguments, PYTEST_ADDOPTS=None, **AVX2))
 
 
 @pytest.mark.parametrize(
