@@ -15,6 +15,7 @@ from .ahead import advance
 from .compiler import traced_routine
 from .memory import broadcast, load, opaque, prefetch, store
 from .records import load_record, size_of
+from .target import LINE_BYTES
 
 
 class Tap(NamedTuple):
@@ -115,6 +116,14 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
     span = lanes if channel_vectors else 1
     row_bytes = width * span * size
 
+    def add_tap(sums: list[list[Cell]], inputs: list[Value], row: Value) -> None:
+        xs = _Lazy(lambda i: read_x(inputs[i], real, lanes))
+        weights = _Lazy(lambda j: read_weight(row + j * span * size, real, lanes))
+        # Vectors stay in registers while the broadcast values pass by.
+        cells = [(i, j) for i in range(len(sums)) for j in range(width)]
+        for i, j in cells if channel_vectors else sorted(cells, key=lambda cell: cell[1]):
+            sums[i][j].value = fma(xs[i], weights[j], sums[i][j].value)
+
     def tile(start: Any, bias: Value, first: Value, height: int, least: int) -> None:
         left = sweep.site_count - first
         places = [
@@ -123,21 +132,14 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
         ]
         windows = [opaque(start.x + load_record(place, Site).x) for place in places]
         sums = [[Cell(constant(0, real, lanes)) for _ in range(width)] for _ in places]
-        # The first two tiles each prefetch half of a later row of weights; the rest ask in vain.
-        halves = select(first < 2 * heights[0], sweep.weights_ahead, 0)
-        ahead = opaque(start.weight + halves + select(first > 0, row_bytes // 2, 0))
-        for tap in _taps(sweep):
-            row = start.weight + tap.weight
-            for line in range(
-                0, row_bytes // 2 * (row_bytes > target.LINE_BYTES), target.LINE_BYTES
-            ):
-                prefetch(ahead + tap.weight + line)
-            xs = _Lazy(lambda i: read_x(windows[i] + tap.x, real, lanes))  # noqa: B023
-            weights = _Lazy(lambda j: read_weight(row + j * span * size, real, lanes))  # noqa: B023
-            # Vectors stay in registers while the broadcast values pass by.
-            cells = [(i, j) for i in range(height) for j in range(width)]
-            for i, j in cells if channel_vectors else sorted(cells, key=lambda cell: cell[1]):
-                sums[i][j].value = fma(xs[i], weights[j], sums[i][j].value)
+        # The first two tiles each prefetch half of a later row of weights.
+        ahead = start.weight + sweep.weights_ahead + select(first > 0, row_bytes // 2, 0)
+        is_early = (first < 2 * heights[0]) & (sweep.weights_ahead > 0)
+        for prefetches in branches(is_early) if row_bytes > LINE_BYTES else [False]:
+            for tap in _taps(sweep):
+                for line in range(0, row_bytes // 2, LINE_BYTES) if prefetches else ():
+                    prefetch(ahead + tap.weight + line)
+                add_tap(sums, [window + tap.x for window in windows], start.weight + tap.weight)
 
         def outputs(j: int) -> Iterator[tuple[Value, Value, Value]]:
             out = start.out + j * sweep.line_step.out
