@@ -106,7 +106,7 @@ class Fourier:
         cycles = (inputs + outputs) * one_way + inputs * outputs * points * (16 if streamed else 5)
         if self.exact:  # the share of pixels summed again on noise, times what one costs
             pixels = outputs * rows.outputs * columns.outputs
-            cycles += pixels * 6e-6 * math.sqrt(rows.cells * columns.cells) * problem.taps / 4
+            cycles += pixels * 6e-6 * math.sqrt(rows.cells * columns.cells) * problem.taps / 2
         block = Extent(outputs, 1, 1, rows.outputs, columns.outputs)
         tasks = math.prod(map(ceil_div, self.whole, block))
         workers = threads.worthwhile(cycles * tasks, min(self.available, tasks))
