@@ -31,6 +31,8 @@ LAYOUTS = "NCHW", "NHWC"
         ("f4", 3, (3, 1, 3, 3), 1, 1),
         ("f4", 70, (70, 1, 7, 7), 1, 1),
         ("f4", 19, (19, 1, 3, 3), 2, 1),
+        ("f4", 19, (19, 1, 3, 5), 1, 2),
+        ("f4", 19, (19, 1, 31, 31), 1, 1),  # mostly over padding
         ("f4", 1, (1, 2, 3, 201), 1, 1),  # a channel is cut into several partial sums
         ("f4", 1, (16, 1, 301, 3), 1, 1),
         ("f4", 1, (1, 1, 25, 27), 1, 1),  # summed in float64
@@ -60,6 +62,21 @@ def test_the_model_notices_another_order(rng):
     y, backwards = (modelled_conv2d(x[:, ::s], weight[:, ::s], bias) for s in (1, -1))
     np.testing.assert_allclose(y, backwards, atol=1e-5)
     assert not np.array_equal(y, backwards)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("weight_shape", [(32, 32, 5, 5), (32, 1, 5, 5), (32, 1, 31, 31)], ids=str)
+def test_an_infinite_weight_meets_the_zero_padding(each_algorithm, rng, weight_shape, layout):
+    x, weight = (
+        in_layout(whole_numbers(rng, (8, 32, 5, 6)), layout),
+        whole_numbers(rng, weight_shape),
+    )
+    weight[-1, 0, 0, 0] = np.inf
+    options = {"padding": "same", "groups": 32 // weight_shape[1], "layout": layout}
+    expected = reference.conv2d(x, weight, **options)
+    assert np.isnan(channels_first(expected, layout)[:, -1, 0]).all()
+    for name, layer in each_algorithm(x, weight, **options):
+        assert np.array_equal(layer(x), expected, equal_nan=True), name
 
 
 def _guarded(values, side):

@@ -39,7 +39,7 @@ class _OuterTiles(DirectSum):
         def tile(height: int) -> float:
             sums = height * self.tile_width
             # A vector of pixels is unaligned, and counts twice.
-            loads = height * (1 if self.across_channels else 2) + self.tile_width + 2
+            loads = height * (1 if self.across_channels else 2) + self.tile_width + 3
             return max(sums / 2, loads / 2, 4) * taps + (1.5 * sums + 20) * partials
 
         whole, rest = divmod(sites, self.heights[0])

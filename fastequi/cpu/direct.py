@@ -200,7 +200,7 @@ class DirectSum(ABC):
         touched = layout.scratch_bytes + self.reads_x * math.prod(shape) * self.size
         if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):
             touched += math.prod(layout.sums_shape) * self.size
-        return Cost(cycles, touched)
+        return Cost(cycles, touched * 2 // 3)  # sweeps walk it in order, so a little may spill
 
     def panels(self) -> Panels:
         return panels_of(self.problem, self.width, taps.may_skip_padding(self.problem))

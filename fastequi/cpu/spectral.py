@@ -104,8 +104,12 @@ class Fourier:
         one_way = points * (passes + 14 + 14 * spill) + 200
         streamed = points * POINT_BYTES * self.kernel_count * inputs > 32 * L2_BYTES
         cycles = (inputs + outputs) * one_way + inputs * outputs * points * (16 if streamed else 5)
+        pixels = outputs * rows.outputs * columns.outputs
+        if problem.columns.stride > 1:  # its sums are then finished one at a time
+            cycles += pixels * (20 if problem.options.activation else 2)
+        if problem.out.is_interleaved:
+            cycles += 2 * pixels
         if self.exact:  # the share of pixels summed again on noise, times what one costs
-            pixels = outputs * rows.outputs * columns.outputs
             cycles += pixels * 6e-6 * math.sqrt(rows.cells * columns.cells) * problem.taps / 2
         block = Extent(outputs, 1, 1, rows.outputs, columns.outputs)
         tasks = math.prod(map(ceil_div, self.whole, block))

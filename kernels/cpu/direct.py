@@ -120,13 +120,16 @@ def direct(task: Any) -> None:
     at, size = locate(job.grid, task.number)
     is_first, same_shape, same_place = _recall(job, task.scratch, at, size)
 
+    # A tap in zero padding adds nothing, unless its weight is NaN or infinite.
+    skips = (job.region_count > 1) & load_record(task.weights, int).equals(0)
     clears = is_first & job.clear.differs(0)
     with when(clears):
         cells, strides = Axes(1, 1, 1, job.staged_bytes // siting.size), Axes(0, 0, 0, siting.size)
         call_routine(job.clear, Copy(cells, job.zero, Axes(0, 0, 0, 0), staged, strides))
     start = Axes(at.images, at.groups * job.inputs, at.rows, at.columns)
     shape = Axes(size.images, size.groups * job.inputs, size.rows, size.columns)
-    has_fill = same_place | (clears & (job.fills_zeros > 0))
+    is_unread = skips & (siting.rows * siting.lanes).equals(1)  # single pixels skip all of it
+    has_fill = same_place | (clears & (job.fills_zeros > 0)) | is_unread
     with when(job.stage.differs(0)):
         call_routine(job.stage, Stage(job.staging, task.x, staged, start, shape, has_fill))
     x = select(job.stage.differs(0), staged, task.x + offset(at, job.ahead.x_step) + job.x_shift)
@@ -140,8 +143,6 @@ def direct(task: Any) -> None:
     site_ends = streams + STREAMS_BYTES
     sites = site_ends + 8 * (job.region_count + 1)
 
-    # A tap in zero padding adds nothing, unless its weight is NaN or infinite.
-    skips = (job.region_count > 1) & load_record(task.weights, int).equals(0)
     regions = select(skips, 1, 0), select(skips, job.region_count, 1)
     with when(~select(skips, same_place, same_shape)):
         count = Cell(constant(0))
