@@ -14,6 +14,7 @@ from .schedule import Algorithm, Declined, Proposal, Schedule
 
 CPU_ALGORITHMS: list[Algorithm] = [
     arrangements.ChannelVectors,
+    arrangements.ChannelVectorsInPlace,
     arrangements.PixelVectors,
     arrangements.PlaneColumns,
     arrangements.InterleavedColumns,

@@ -1,15 +1,18 @@
-"""The four arrangements of the direct sum. They differ in what a vector's lanes hold."""
+"""The arrangements of the direct sum. They differ in what a vector's lanes hold."""
 
 import functools
+import math
 
 from ..kernels import summation
 from ..kernels.cpu import target, tiles
 from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.records import Tables
 from ..kernels.cpu.tiles import COLUMN_ROWS, Operands
 from ..schedule import Declined
-from .blocking import ceil_div, round_up
+from .blocking import Blocking, ceil_div, round_up
 from .direct import DirectSum
+from .jobs import Work
 from .packing import Panels, interleaved_panel
 from .taps import may_skip_padding
 
@@ -63,12 +66,56 @@ class ChannelVectors(_OuterTiles):
         wastes_lines = problem.area > 9 and 2 * problem.inputs * self.size >= target.LINE_BYTES
         repays_turning = problem.rows.outputs * problem.columns.outputs >= 32
         self.stages_interleaved = problem.x.is_interleaved and not (wastes_lines and repays_turning)
-        slides = problem.rows, problem.columns
-        self.reads_x = (
-            self.stages_interleaved
-            and problem.x.dtype == problem.sum_type == problem.types.precision
-            and not problem.types.reads_complex
-            and all(max(s.before, s.after) <= 0 and s.dilation == 1 for s in slides)
+
+
+class ChannelVectorsInPlace(ChannelVectors):
+    """Nothing is staged if there is no padding, or only zeros that every tile skips."""
+
+    name = "direct sum across output channels, in place"
+    reads_x = True
+
+    def arrange(self) -> None:
+        super().arrange()
+        problem, x = self.problem, self.problem.x
+        if (
+            not x.dtype == problem.sum_type == problem.types.precision
+            or problem.types.reads_complex
+        ):
+            raise Declined("needs a conversion")
+        padded = [s for s in (problem.rows, problem.columns) if max(s.before, s.after) > 0]
+        if any(slide.mode != "constant" or slide.fill for slide in padded):
+            raise Declined("needs padding")
+        self.is_padded = bool(padded)
+
+    @property
+    def cycles(self) -> float:
+        x = self.problem.x
+        nearest = min(abs(x.strides.channels), abs(x.strides.columns))
+        apart = x.strides.columns if x.is_interleaved else x.strides.channels
+        # What a partial sum reads must be dense, and must not crowd into a few cache sets.
+        is_awkward = nearest > 2 * self.size or (
+            apart % target.SET_BYTES == 0 and self.problem.inputs > 8
+        )
+        if (
+            is_awkward
+            or x.is_interleaved != self.stages_interleaved
+            or (self.is_padded and not self.bands)
+        ):
+            return math.inf
+        return super().cycles
+
+    def sweep_cycles(self, block: Extent) -> tuple[float, float]:
+        every, skipping = super().sweep_cycles(block)
+        return math.inf if self.is_padded else every, skipping
+
+    def work(self, tables: Tables, blocking: Blocking) -> Work:
+        work = super().work(tables, blocking)
+        if not self.is_padded:
+            return work
+        staged = ChannelVectors(self.asked, self.available).work(tables, blocking)
+        details = work.details._replace(if_not_finite=tables.add(staged.details))
+        return work._replace(
+            details=details, scratch_bytes=max(work.scratch_bytes, staged.scratch_bytes)
         )
 
 

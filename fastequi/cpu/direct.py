@@ -182,7 +182,7 @@ class DirectSum(ABC):
         shape = layout.staged_shape
         copying = staging.copy_cycles(shape, self.size, self.stages_interleaved, turns)
         if self.reads_x:
-            copying = math.prod(shape) / self.lanes / self.problem.columns.stride
+            copying = math.prod(shape) / self.lanes / 2
         elif layout.lines[1].step > 4 and not (x.is_interleaved or self.stages_interleaved):
             copying += math.prod(shape)  # one value at a time
         if layout.sums:

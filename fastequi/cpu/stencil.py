@@ -32,7 +32,6 @@ from .packing import Panels, interleaved_panel, packer, panels_of
 _TALLEST = 7  # a taller kernel's rows outnumber the ways of a cache set
 _LONGEST_TABLE = 1 << 18
 _MOST_PATCHES = 1 << 10
-_SET_BYTES = 4096  # addresses this far apart share a cache set
 
 
 def _source_indices(slide: Slide) -> NDArray[np.int64]:
@@ -89,7 +88,7 @@ class _InPlace(ABC):
         """The time for one kernel column of one tile."""
         loads = COLUMN_ROWS + self.height - 1
         cycles = max(COLUMN_ROWS * self.height / 2, loads + self.height / 2)
-        if loads > 10 and self.problem.x.strides.rows % _SET_BYTES == 0:
+        if loads > 10 and self.problem.x.strides.rows % target.SET_BYTES == 0:
             cycles += 2 * loads
         return cycles * self.problem.rows.taps / self.height
 

@@ -76,6 +76,7 @@ class Direct(NamedTuple):
     line_step: Operands
     ahead: Ahead
     weights_ahead: int
+    if_not_finite: int = 0  # the address of another `Direct`, if this one must skip padding
 
 
 def _list_sites(s: Any, region: Any, at: Any, size: Any, sites: Value, count: Cell) -> None:
@@ -115,13 +116,17 @@ def _recall(job: Any, scratch: Value, at: Any, size: Any) -> tuple[Value, Value,
 
 @traced_routine(Task)
 def direct(task: Any) -> None:
-    job = load_record(task.details, Direct)
+    # A tap in zero padding adds nothing, unless its weight is NaN or infinite.
+    is_finite, other = (
+        load_record(task.weights, int).equals(0),
+        load_record(task.details, Direct).if_not_finite,
+    )
+    job = load_record(select(is_finite | other.equals(0), task.details, other), Direct)
     siting, staged = job.siting, task.scratch
     at, size = locate(job.grid, task.number)
     is_first, same_shape, same_place = _recall(job, task.scratch, at, size)
 
-    # A tap in zero padding adds nothing, unless its weight is NaN or infinite.
-    skips = (job.region_count > 1) & load_record(task.weights, int).equals(0)
+    skips = (job.region_count > 1) & is_finite
     clears = is_first & job.clear.differs(0)
     with when(clears):
         cells, strides = Axes(1, 1, 1, job.staged_bytes // siting.size), Axes(0, 0, 0, siting.size)
