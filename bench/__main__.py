@@ -26,7 +26,7 @@ def _measure(name: str, file: str, selection: str = "") -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each engine gets")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each engine gets")
     rounds = parser.parse_args().rounds
     shutil.rmtree(_RESULTS, ignore_errors=True)
     _RESULTS.mkdir(parents=True)

@@ -88,8 +88,11 @@ class _InPlace(ABC):
         """The time for one kernel column of one tile."""
         loads = COLUMN_ROWS + self.height - 1
         cycles = max(COLUMN_ROWS * self.height / 2, loads + self.height / 2)
-        if loads > 10 and self.problem.x.strides.rows % target.SET_BYTES == 0:
-            cycles += 2 * loads
+        # The rows under a tile may all fall in one cache set, which holds about ten.
+        rows = self.problem.rows
+        reach = min(COLUMN_ROWS * rows.taps, (COLUMN_ROWS - 1) * rows.stride + rows.taps)
+        if reach > 10 and self.problem.x.strides.rows % target.SET_BYTES == 0:
+            cycles += min(2, self.height) * loads
         return cycles * self.problem.rows.taps / self.height
 
     def cost(self, block: Extent) -> Cost:
