@@ -25,7 +25,7 @@ class Unsupported(Exception):
     """The engine cannot run this workload, or is far too slow on it to matter."""
 
 
-def _require(condition: object, what: str) -> None:
+def require(condition: object, what: str) -> None:
     if not condition:
         raise Unsupported(f"needs {what}")
 
@@ -44,7 +44,7 @@ def _layer(work: Workload, weight: Array, bias: Array | None, exact: bool = True
 
 
 def _reference(work: Workload, weight: Array, bias: Array | None) -> Run:
-    _require(work.flops < 5e8, "less work")
+    require(work.flops < 5e8, "less work")
     return lambda x: fastequi.reference.conv2d(x, weight, bias, **work.options)
 
 
@@ -52,9 +52,9 @@ def _torch(work: Workload, weight: Array, bias: Array | None) -> Run:
     import torch
     from torch.nn import functional
 
-    _require(math.prod(work.kernel) <= _LARGEST_DIRECT_KERNEL, "a smaller kernel")
-    _require(work.mode != "symmetric", "another mode")
-    _require(work.mode in ("zeros", "replicate") or np.less(work.pads, work.x[2:]).all(), "room")
+    require(math.prod(work.kernel) <= _LARGEST_DIRECT_KERNEL, "a smaller kernel")
+    require(work.mode != "symmetric", "another mode")
+    require(work.mode in ("zeros", "replicate") or np.less(work.pads, work.x[2:]).all(), "room")
     channels_last, pads_itself = work.layout == "NHWC", work.mode == "zeros"
     kernel = torch.from_numpy(_on_four_axes(work, weight))
     kernel = kernel.to(memory_format=torch.channels_last) if channels_last else kernel
@@ -81,10 +81,10 @@ def _torch(work: Workload, weight: Array, bias: Array | None) -> Run:
 def _onnx_model(work: Workload, weight: Array, bias: Array | None) -> bytes:
     from onnx import numpy_helper, parser
 
-    _require(work.out_dtype == np.float32, "float32")
-    _require(math.prod(work.kernel) <= _LARGEST_DIRECT_KERNEL, "a smaller kernel")
-    _require(work.mode != "symmetric", "another mode")
-    _require(work.mode in ("zeros", "replicate") or np.less(work.pads, work.x[2:]).all(), "room")
+    require(work.out_dtype == np.float32, "float32")
+    require(math.prod(work.kernel) <= _LARGEST_DIRECT_KERNEL, "a smaller kernel")
+    require(work.mode != "symmetric", "another mode")
+    require(work.mode in ("zeros", "replicate") or np.less(work.pads, work.x[2:]).all(), "room")
     channels_last, pads_itself = work.layout == "NHWC", work.mode == "zeros"
     constants = {"weight": _on_four_axes(work, weight)}
     if bias is not None:
@@ -133,7 +133,7 @@ def _onnxruntime(work: Workload, weight: Array, bias: Array | None) -> Run:
 def _openvino(work: Workload, weight: Array, bias: Array | None) -> Run:
     import openvino
 
-    _require(work.mode != "circular", "another mode")
+    require(work.mode != "circular", "another mode")
     core, threads = openvino.Core(), fastequi.get_num_threads()
     compiled = core.compile_model(
         core.read_model(_onnx_model(work, weight, bias)),
@@ -145,15 +145,15 @@ def _openvino(work: Workload, weight: Array, bias: Array | None) -> Run:
 
 
 def _require_plain_filter(work: Workload) -> None:
-    _require(work.strides == work.dilations == (1, 1), "no stride or dilation")
-    _require(work.out_dtype in (np.float32, np.float64), "float32 or float64")
-    _require(not work.activation, "no activation")
+    require(work.strides == work.dilations == (1, 1), "no stride or dilation")
+    require(work.out_dtype in (np.float32, np.float64), "float32 or float64")
+    require(not work.activation, "no activation")
 
 
 def _plane_by_plane(work: Workload, weight: Array, filter_into: Callable[..., object]) -> Run:
     """Depthwise convolution by a library that filters one plane."""
-    _require(work.full_groups == work.x[1] == work.out[1], "a depthwise weight")
-    _require(work.layout == "NCHW" or work.x[1] == 1, "channels first")
+    require(work.full_groups == work.x[1] == work.out[1], "a depthwise weight")
+    require(work.layout == "NCHW" or work.x[1] == 1, "channels first")
     planes = list(np.ndindex(work.x[:2]))
     kernels, shape, dtype = _on_four_axes(work, weight)[:, 0], work.out, work.out_dtype
 
@@ -170,8 +170,8 @@ def _opencv(work: Workload, weight: Array, bias: Array | None) -> Run:
     import cv2
 
     _require_plain_filter(work)
-    _require(work.out[2:] == work.x[2:], "an output of the input's size")
-    _require(work.dtype in ("uint8", "uint16", "int16", "float32", "float64"), "another type")
+    require(work.out[2:] == work.x[2:], "an output of the input's size")
+    require(work.dtype in ("uint8", "uint16", "int16", "float32", "float64"), "another type")
     depth = cv2.CV_32F if work.out_dtype == np.float32 else cv2.CV_64F
     borders = {"zeros": "CONSTANT", "reflect": "REFLECT_101", "symmetric": "REFLECT"}
     wraps, (rows, columns), (height, width) = work.mode == "circular", work.pads, work.x[2:]
@@ -193,7 +193,7 @@ def _opencv(work: Workload, weight: Array, bias: Array | None) -> Run:
         kernel, size = weight.reshape(work.kernel), work.x[2:]
         return lambda x: work.from_nchw(filtered(x.reshape(size), kernel, 0)[None, None])
     if work.layout == "NHWC" and weight.ndim == 2 and bias is None and work.x[0] == 1:
-        _require(work.x[1] <= 128, "fewer channels")
+        require(work.x[1] <= 128, "fewer channels")
         return lambda x: filtered(x[0], weight, 0)[None]
     return _plane_by_plane(work, weight, filtered)
 
@@ -202,8 +202,8 @@ def _ndimage(work: Workload, weight: Array, bias: Array | None) -> Run:
     from scipy import ndimage
 
     _require_plain_filter(work)
-    _require(work.out[2:] == work.x[2:] and bias is None, "the input's size, and no bias")
-    _require(work.flops < 5e8, "less work")
+    require(work.out[2:] == work.x[2:] and bias is None, "the input's size, and no bias")
+    require(work.flops < 5e8, "less work")
     mode = {"reflect": "mirror", "symmetric": "reflect", "replicate": "nearest"}.get(
         work.mode, NUMPY_MODES[work.mode]
     )
@@ -217,12 +217,12 @@ def _fft(work: Workload, weight: Array, bias: Array | None) -> Run:
     from scipy import fft
 
     _require_plain_filter(work)
-    _require(min(work.kernel) >= 9, "a larger kernel")
+    require(min(work.kernel) >= 9, "a larger kernel")
     is_periodic = work.mode == "circular" and work.out[2:] == work.x[2:]
     is_periodic &= bool(np.less_equal(work.kernel, work.x[2:]).all())
     padded_size = np.add(work.out[2:], work.kernel) - 1
     size = work.x[2:] if is_periodic else [fft.next_fast_len(n, real=True) for n in padded_size]
-    _require(math.prod(work.full_weight[:2]) * math.prod(size) < 2**26, "a smaller spectrum")
+    require(math.prod(work.full_weight[:2]) * math.prod(size) < 2**26, "a smaller spectrum")
     workers, groups = fastequi.get_num_threads(), work.full_groups
     spectrum = fft.rfft2(_on_four_axes(work, weight), size, workers=workers)
     if is_periodic:  # centre the kernel on the origin

@@ -7,11 +7,16 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
-from . import ceilings, engines, timing
-from .workloads import Workload
+import numpy as np
 
-Times = dict[str, dict[str, float]]
+from fastequi.arrays import Array
+
+from . import engines, suites, timing
+from .suites import Problem, Times
+
+Sample = list[tuple[tuple[int, ...], Array]]
 _BUDGET = 0.03  # seconds for each problem, engine and round
 
 
@@ -29,30 +34,59 @@ def seconds(call: Callable[[], object]) -> float:
     return statistics.median_low(samples[1:])
 
 
-def _time_all(engine: str, works: list[Workload]) -> dict[str, float]:
+def _sample(result: Any) -> Sample:
+    """The shapes of a result's arrays, and the same few values of each whoever computed it."""
+    if isinstance(result, tuple | list):
+        return [part for array in result if array is not None for part in _sample(array)]
+    values = np.asarray(result.detach() if hasattr(result, "detach") else result)
+    places = np.random.default_rng(0).integers(values.size, size=256)
+    return [(values.shape, values.flat[[0, -1, *places]].astype(complex))]
+
+
+def _compare(sample: Sample, expected: Sample, tolerance: float) -> None:
+    for (shape, values), (wanted_shape, wanted) in zip(sample, expected, strict=True):
+        error, scale = np.abs(values - wanted).max(), np.sqrt(np.mean(np.abs(wanted) ** 2))
+        if shape != wanted_shape or not error <= tolerance * scale:
+            raise AssertionError(f"differs by {error:.1e} in {scale:.1e}: {shape}, {wanted_shape}")
+
+
+def _time_all(
+    suite_name: str, engine: str, problems: list[Problem], samples: dict[str, Sample]
+) -> tuple[dict[str, float], dict[str, Sample]]:
+    """The engine's times, and `samples` with those of the problems that it is the first to run."""
     timing.keep_freed_memory()
-    if engine == "ceiling":
-        return {work.name: ceilings.least_seconds(work) for work in works}
+    suite = suites.load(suite_name)
+    if engine == "ceiling" and suite.ceiling:
+        return {problem.name: suite.ceiling(problem) for problem in problems}, samples
     times, deadline = {}, time.perf_counter() + 1
-    for work in works:
+    for problem in problems:
         try:
-            times[work.name] = seconds(engines.checked_call(engine, work))
+            call = suite.call(engine, problem)
+            if suite.tolerance:
+                sample = _sample(call())
+                _compare(sample, samples.setdefault(problem.name, sample), suite.tolerance(problem))
+            times[problem.name] = seconds(call)
             while time.perf_counter() < deadline:  # new threads take a while to find their cores
-                times[work.name] = seconds(engines.checked_call(engine, work))
+                times[problem.name] = seconds(call)
         except engines.Unsupported:
             continue
         except Exception as error:
-            if engine in engines.OURS:
+            if engine in suite.rivals:
+                error.add_note(f"{engine} on {problem}")
                 raise
-            print(f"left out: {engine} on {work.name}: {error!r:.80}")
-    return times
+            print(f"left out: {engine} on {problem.name}: {error!r:.100}")
+    return times, samples
 
 
-def best_times(names: Sequence[str], works: list[Workload], rounds: int = 2) -> Times:
+def best_times(
+    names: Sequence[str], problems: list[Problem], rounds: int = 2, suite: str = "convolution"
+) -> Times:
     """The best of several turns for each engine, each turn in a process of its own."""
     times: Times = {engine: {} for engine in names}
+    samples: dict[str, Sample] = {}
     for _, engine in itertools.product(range(rounds), names):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            for name, took in process.submit(_time_all, engine, works).result().items():
-                times[engine][name] = min(took, times[engine].get(name, took))
+            turn, samples = process.submit(_time_all, suite, engine, problems, samples).result()
+        for name, took in turn.items():
+            times[engine][name] = min(took, times[engine].get(name, took))
     return times

@@ -13,7 +13,7 @@ _PRIMES = 5, 7, 11, 13, 17, 29, 37, 61, 97, 127, 251, 509, 1021, 2039, 4093
 _MODES = "circular", "reflect", "replicate", "symmetric"
 
 
-class _Draw(random.Random):
+class Draw(random.Random):
     def one(self, *choices: Any) -> Any:
         return self.choice(choices)
 
@@ -39,7 +39,7 @@ class _Draw(random.Random):
         return self.one(*[(side, side)] * 8, (1, side), (side, 1))  # type: ignore[no-any-return]
 
 
-def _layer(draw: _Draw, groups: int, inputs: int, outputs: int, *sides: int) -> dict[str, Any]:
+def _layer(draw: Draw, groups: int, inputs: int, outputs: int, *sides: int) -> dict[str, Any]:
     return {
         "x": (draw.one(1, 1, 1, 2, 3, 8, 32), groups * inputs, *draw.size(4, 256)),
         "weight": (groups * outputs, inputs, *draw.kernel(*sides)),
@@ -54,31 +54,31 @@ def _layer(draw: _Draw, groups: int, inputs: int, outputs: int, *sides: int) -> 
     }  # fmt: skip
 
 
-def _dense(draw: _Draw) -> dict[str, Any]:
+def _dense(draw: Draw) -> dict[str, Any]:
     return _layer(
         draw, 1, draw.channels(1, 1024), draw.channels(1, 1024), 1, 1, 2, 3, 3, 3, 4, 5, 7
     )
 
 
-def _depthwise(draw: _Draw) -> dict[str, Any]:
+def _depthwise(draw: Draw) -> dict[str, Any]:
     return _layer(draw, draw.channels(3, 1024), 1, draw.one(1, 1, 1, 1, 2, 3), 3, 3, 3, 5, 7, 9, 31)
 
 
-def _grouped(draw: _Draw) -> dict[str, Any]:
+def _grouped(draw: Draw) -> dict[str, Any]:
     width = draw.channels(2, 64)
     return _layer(
         draw, draw.one(2, 3, 4, 8, 32), width, draw.one(width, draw.channels(1, 64)), 1, 3, 3, 5
     )
 
 
-def _stem(draw: _Draw) -> dict[str, Any]:
+def _stem(draw: Draw) -> dict[str, Any]:
     fields = _layer(draw, 1, draw.one(1, 3, 3, 4), draw.channels(4, 256), 3, 4, 5, 7, 11, 16)
     fields["x"] = (*fields["x"][:2], *draw.size(28, 1024))
     stride = draw.one(1, 2, min(4, fields["weight"][2]), fields["weight"][2])
     return fields | {"stride": stride, "dtype": draw.one(fields["dtype"], "float32", "uint8")}
 
 
-def _filter(draw: _Draw) -> dict[str, Any]:
+def _filter(draw: Draw) -> dict[str, Any]:
     side = draw.one(3, 3, 5, draw.between(1, 63), draw.between(3, 63) | 1, draw.between(3, 63) | 1)
     return {
         "x": (draw.one(1, 1, 1, 1, 4), draw.one(1, 1, 1, 3, 3, 4), *draw.size(16, 4096)),
@@ -90,13 +90,13 @@ def _filter(draw: _Draw) -> dict[str, Any]:
     }
 
 
-_FAMILIES: list[Callable[[_Draw], dict[str, Any]]] = [
+_FAMILIES: list[Callable[[Draw], dict[str, Any]]] = [
     *[_dense] * 3, *[_filter] * 3, *[_depthwise] * 2, _grouped, _stem,
 ]  # fmt: skip
 
 
 def problems(seed: int) -> Iterator[Workload]:
-    draw = _Draw(seed)
+    draw = Draw(seed)
     for number, family in enumerate(itertools.cycle(_FAMILIES)):
         while True:
             name, view = f"{family.__name__[1:]}{number}", draw.one(*[None] * 14, "crop", "other")

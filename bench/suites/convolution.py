@@ -1,0 +1,27 @@
+"""`conv2d`, the layer and `exact=False` on random convolutions."""
+
+from fastequi.kernels.summation import is_large
+
+from .. import ceilings, engines, figures
+from ..problems import problems
+from ..workloads import Workload
+from . import Suite
+
+
+def _counted(engine: str, work: Workload) -> str:
+    """Large kernels in double precision have no exact FFT, and count with `exact=False`."""
+    has_no_fft = is_large(*work.kernel) and work.dtype in ("float64", "complex128")
+    return "inexact" if has_no_fft and engine == "layer" else engine
+
+
+SUITE = Suite(
+    problems,
+    engines.checked_call,
+    engines.RIVALS,
+    tolerance=None,
+    page="docs/speed.md",
+    titles=figures.TITLES,
+    listed=["layer"],
+    ceiling=ceilings.least_seconds,
+    counted=_counted,
+)
