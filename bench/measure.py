@@ -58,7 +58,7 @@ def _time_all(
     suite = suites.load(suite_name)
     if engine == "ceiling" and suite.ceiling:
         return {problem.name: suite.ceiling(problem) for problem in problems}, samples
-    times, deadline = {}, time.perf_counter() + 1
+    times, deadline = {}, 0.0
     for problem in problems:
         try:
             call = suite.call(engine, problem)
@@ -66,6 +66,7 @@ def _time_all(
                 sample = _sample(call())
                 _compare(sample, samples.setdefault(problem.name, sample), suite.tolerance(problem))
             times[problem.name] = seconds(call)
+            deadline = deadline or time.perf_counter() + 1
             while time.perf_counter() < deadline:  # new threads take a while to find their cores
                 times[problem.name] = seconds(call)
         except engines.Unsupported:

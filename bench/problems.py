@@ -10,7 +10,7 @@ from .workloads import Workload
 
 _MOST_FLOPS, _MOST_BYTES = 3e9, 1.5e8
 _PRIMES = 5, 7, 11, 13, 17, 29, 37, 61, 97, 127, 251, 509, 1021, 2039, 4093
-_MODES = "circular", "reflect", "replicate", "symmetric"
+MODES = "circular", "reflect", "replicate", "symmetric"
 
 
 class Draw(random.Random):
@@ -46,7 +46,7 @@ def _layer(draw: Draw, groups: int, inputs: int, outputs: int, *sides: int) -> d
         "groups": groups,
         **draw.one({}, {}, {}, {}, {}, {"stride": 2}, {"stride": draw.one(2, 3, (1, 2))},
                    {"dilation": draw.one(2, 3, 6)}),
-        "mode": draw.one("zeros", "zeros", draw.one(*_MODES)),
+        "mode": draw.one("zeros", "zeros", draw.one(*MODES)),
         "layout": draw.one("NCHW", "NCHW", "NHWC"),
         "dtype": draw.one(*["float32"] * 15, "float64", "float64", "float16", "complex64"),
         "bias": draw.one(False, True),
@@ -84,7 +84,7 @@ def _filter(draw: Draw) -> dict[str, Any]:
         "x": (draw.one(1, 1, 1, 1, 4), draw.one(1, 1, 1, 3, 3, 4), *draw.size(16, 4096)),
         "weight": draw.kernel(side),
         "stride": draw.one(*[1] * 7, 2),
-        "mode": draw.one("zeros", *_MODES),
+        "mode": draw.one("zeros", *MODES),
         "layout": draw.one("NCHW", "NHWC"),
         "dtype": draw.one(*["float32"] * 5, "uint8", "uint8", "float64", "float64", "complex64"),
     }
