@@ -1,6 +1,5 @@
 """`conv2d`: the call that takes its weights every time."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -16,10 +15,10 @@ from .layer import Conv2d
 from .low_rank import Ranks, ranks
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, parse_options
 from .problem import Spec, check_allocation, describe
+from .recall import CACHED_PLANS, remembered
 from .schedule import Schedule
 from .weights import real_weights
 
-CACHED_PLANS = 256
 _SMALL_BYTES = 4096
 
 
@@ -90,23 +89,10 @@ def conv2d(
         origin.device,
         None if exact is True else ranks(weight),
     )  # fmt: skip
-    # Spelled out twice, since unpacking a tuple of them costs a tenth of a small call.
-    try:
-        for pair in (stride, padding, dilation):
-            if type(pair) is tuple and not has_only_integers(pair):
-                raise TypeError
-        schedule = _schedule(
-            arrays, threads.count, stride, padding, dilation, groups, padding_mode, fill,
-            activation, layout, flip, dtype, exact, device,
-        )  # fmt: skip
-    except TypeError:
-        schedule = None
-    if schedule is None:
-        options = parse_options(
-            stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip,
-            dtype, exact, device,
-        )  # fmt: skip
-        schedule = _schedule_for(arrays, threads.count, options)
+    schedule = _schedule(
+        arrays, threads.count, stride, padding, dilation, groups, padding_mode, fill, activation,
+        layout, flip, dtype, exact, device,
+    )  # fmt: skip
 
     problem = schedule.problem
     if out is None:
@@ -140,19 +126,11 @@ def _prepare(schedule: Schedule, weight: Any, bias: Any) -> Any:
     return schedule.prepare(*real_weights(schedule.problem, weight, bias))
 
 
-def has_only_integers(value: Any) -> bool:
-    """Whether equal values are equally valid: (2.0, 2) equals (2, 2) but is not a stride."""
-    for item in value if type(value) is tuple else ():
-        if type(item) is not int and not (type(item) is tuple and has_only_integers(item)):
-            return False
-    return True
-
-
 def _parse_and_schedule(arrays: Any, thread_count: int, *options: Any) -> Schedule:
     return _schedule_for(arrays, thread_count, parse_options(*options))
 
 
-_schedule: Callable[..., Schedule] = lru_cache(CACHED_PLANS, typed=True)(_parse_and_schedule)
+_schedule = remembered(_parse_and_schedule, trusted=1)
 
 
 @lru_cache(CACHED_PLANS)

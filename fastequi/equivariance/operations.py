@@ -19,7 +19,6 @@ from ..cpu.channelwise import Planner
 from ..cuda.work import named_gpu, on_host
 from ..dispatch import execute, travelled
 from ..dtypes import FLOAT32, DType, Types
-from ..functional import CACHED_PLANS, has_only_integers
 from ..kernels.cpu.copy import Axes
 from ..options import Options, Pair, parse_options
 from ..problem import (
@@ -32,6 +31,7 @@ from ..problem import (
     view,
     with_channels_last,
 )
+from ..recall import CACHED_PLANS, remembered
 from ..schedule import Schedule
 
 _NO_WEIGHTS = np.zeros(2, np.int64)  # or a shift of nothing
@@ -147,15 +147,7 @@ def apply(describer: Describer, x: Any, *arguments: Any, weights: Any = _NO_WEIG
 
 def plan(describer: Describer, x: Any, origin: Origin, *arguments: Any) -> Schedule:
     key = x.shape, x.dtype, x.strides, origin.channels_last, threads.count, origin.device
-    for given in arguments:
-        if type(given) is tuple and not has_only_integers(given) and set(map(type, given)) != {str}:
-            break
-    else:
-        try:
-            return _cached_plan(describer, key, *arguments)
-        except TypeError:
-            pass  # a list among the arguments, or an error that is raised again below
-    return _dispatch(_describe(describer, key, *arguments), *key[4:])
+    return _recall_plan(describer, key, *arguments)
 
 
 def run(schedule: Schedule, x: Any, origin: Origin, weights: Any = _NO_WEIGHTS) -> Any:
@@ -176,13 +168,11 @@ def placed(array: Array, origin: Origin) -> Any:
     return origin.wrap(out)
 
 
-def _describe(describer: Describer, key: Any, *arguments: Any) -> Operation:
-    return describer(Input(Spec(*key[:3]), key[3]), *arguments)
+def _plan(describer: Describer, key: Any, *arguments: Any) -> Schedule:
+    return _dispatch(describer(Input(Spec(*key[:3]), key[3]), *arguments), *key[4:])
 
 
-@lru_cache(CACHED_PLANS, typed=True)
-def _cached_plan(describer: Describer, key: Any, *arguments: Any) -> Schedule:
-    return _dispatch(_describe(describer, key, *arguments), *key[4:])
+_recall_plan = remembered(_plan, trusted=2)
 
 
 @lru_cache(CACHED_PLANS)

@@ -1,25 +1,14 @@
 """Turn arguments as they were written into cache keys, quickly."""
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..functional import has_only_integers
-from ..options import Options, integer, parse_options
+from ..options import integer, parse_options
+from ..recall import remembered
 
 _INT = {int}
-_parsed = lru_cache(256, typed=True)(parse_options)
-
-
-def recall_options(stride: Any, padding: Any, dilation: Any, *rest: Any) -> Options:
-    """`parse_options`, remembered."""
-    if has_only_integers(stride) and has_only_integers(padding) and has_only_integers(dilation):
-        try:
-            return _parsed(stride, padding, dilation, *rest)
-        except TypeError:
-            pass  # perhaps only unhashable; if not, it is raised again
-    return parse_options(stride, padding, dilation, *rest)
+recall_options = remembered(parse_options)
 
 
 def integers(name: str, value: Any) -> Any:

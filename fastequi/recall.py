@@ -1,0 +1,46 @@
+"""Remember what a function made of arguments as users write them, so that they are parsed once."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+CACHED_PLANS = 256
+Result = TypeVar("Result")
+
+
+def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..., Result]:
+    """`function` behind a cache that tells equal values of different types apart.
+
+    (2.0, 2) equals (2, 2), but is no stride. The first `trusted` arguments are the library's own,
+    so their items' types are not compared. Unhashable arguments go straight to `function`.
+    """
+
+    @lru_cache(CACHED_PLANS, typed=True)
+    def cached(*arguments: Any) -> tuple[Result, list[tuple[int, Any]]]:
+        given = enumerate(arguments[trusted:], trusted)
+        return function(*arguments), [item for item in given if type(item[1]) is tuple]
+
+    def recall(*arguments: Any) -> Result:
+        try:
+            result, tuples = cached(*arguments)
+        except TypeError:
+            pass  # perhaps only unhashable; if not, it is raised again
+        else:
+            for index, seen in tuples:
+                if arguments[index] is not seen and not _same_types(arguments[index], seen):
+                    break
+            else:
+                return result
+        return function(*arguments)
+
+    return recall
+
+
+def _same_types(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    for index, item in enumerate(first):
+        other = second[index]
+        if item is not other and (
+            type(item) is not type(other) or (type(item) is tuple and not _same_types(item, other))
+        ):
+            return False
+    return True
