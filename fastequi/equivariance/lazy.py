@@ -17,10 +17,10 @@ from . import operations
 from .operations import Describer, Input, Operation, run
 
 from dask import array as dask_array  # isort: skip (`chunked` says what to install)
-from dask._task_spec import convert_legacy_graph  # isort: skip
+from dask import core as dask_core  # isort: skip
 from dask.base import tokenize  # isort: skip
 from dask.highlevelgraph import HighLevelGraph  # isort: skip
-from dask.task_spec import DataNode, Task, TaskRef  # isort: skip
+from dask.task_spec import Task, TaskRef  # isort: skip
 
 
 def described(describer: Describer, x: Any, *arguments: Any) -> Operation:
@@ -143,27 +143,29 @@ def _made_again(x: Any, after: Any) -> Any:
 
     `dask.graph_manipulation.bind` is meant for this, but its copies read the original tasks.
     """
-    token, nodes = tokenize(x, after), convert_legacy_graph(dict(x.__dask_graph__()))
+    token, nodes = tokenize(x, after), dict(x.__dask_graph__())
     name, gate = f"again-{token}", f"gate-{token}"
-    keys = {
+    needs = {key: list(dask_core.get_dependencies(nodes, key)) for key in nodes}
+    keys = {  # all but the data, and the futures, which name themselves
         key: (f"{name}-step", number)
         for number, (key, node) in enumerate(nodes.items())
-        if not isinstance(node, DataNode)
+        if (needs[key] or dask_core.istask(node)) and key not in needs[key]
     }
-    graph: dict[Any, Any] = {
-        gate: Task(
-            gate, _first, None, *(TaskRef((after.name, *i)) for i in np.ndindex(after.numblocks))
-        )
-    }
+    ends = (TaskRef((after.name, *index)) for index in np.ndindex(after.numblocks))
+    graph: dict[Any, Any] = {gate: Task(gate, _first, None, *ends)}
     for key, new in keys.items():
-        renamed = {old: keys[old] for old in nodes[key].dependencies if old in keys}
-        node = nodes[key].substitute(renamed, new)
-        graph[new] = node if renamed else Task(new, _first, node, TaskRef(gate))
+        inputs = [TaskRef(keys.get(old, old)) for old in needs[key]]
+        wait = None if any(old in keys for old in needs[key]) else TaskRef(gate)
+        graph[new] = Task(new, functools.partial(_redo, key, nodes[key], needs[key]), wait, *inputs)
     for index in np.ndindex(x.numblocks):
         key = (x.name, *index)
         graph[name, *index] = Task((name, *index), _first, TaskRef(keys.get(key, key)))
     layers = HighLevelGraph.from_collections(name, graph, [x, after])
     return dask_array.Array(layers, name, x.chunks, meta=x._meta)
+
+
+def _redo(key: Any, node: Any, needs: list[Any], _: Any, *inputs: Any) -> Any:
+    return dask_core.get({key: node}, [key], dict(zip(needs, inputs, strict=True)))[0]
 
 
 def _first(value: Any, *_: Any) -> Any:
