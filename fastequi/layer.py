@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -171,6 +172,14 @@ class Conv2d:
         """The layer's read-only copy."""
         return self._bias
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ARGUMENTS:
+            raise AttributeError(
+                f"a layer's {name} is fixed, since its plans depend on it; "
+                f"make a new Conv2d(..., {name}=...)"
+            )
+        super().__setattr__(name, value)
+
     def __call__(self, x: Any, out: Any = None, stream: Any = None) -> Any:
         if type(x) is not np.ndarray or stream is not None:
             return self._call_any(x, out, stream)
@@ -273,4 +282,5 @@ class Conv2d:
         return f"Conv2d({', '.join([f'weight of shape {self._weight.shape}', *bias, *changed])})"
 
 
+_ARGUMENTS = frozenset(inspect.signature(Conv2d).parameters)
 Conv2d.__module__ = "fastequi"  # pickles name the public path, so that this file may move

@@ -66,6 +66,14 @@ def test_a_layer_owns_its_weights(rng):
         layer.weight[...] = 0
 
 
+@pytest.mark.parametrize("name", STORED)
+def test_an_argument_cannot_be_changed_afterwards(name):
+    layer = Conv2d(np.ones((3, 3)))
+    with pytest.raises(AttributeError, match=f"{name} is fixed"):
+        setattr(layer, name, STORED[name])
+    layer.note = "other attributes are the user's"
+
+
 def test_one_layer_takes_any_size_and_type(rng):
     weight = noise(rng, (20, 3, 3, 3), float)
     layer = Conv2d(weight, padding=1)
