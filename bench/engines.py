@@ -78,7 +78,7 @@ def _torch(work: Workload, weight: Array, bias: Array | None) -> Run:
     return run
 
 
-def _onnx_model(work: Workload, weight: Array, bias: Array | None) -> bytes:
+def _onnx_model(work: Workload, weight: Array, bias: Array | None, transposes: bool) -> bytes:
     from onnx import numpy_helper, parser
 
     require(work.out_dtype == np.float32, "float32")
@@ -89,8 +89,10 @@ def _onnx_model(work: Workload, weight: Array, bias: Array | None) -> bytes:
     constants = {"weight": _on_four_axes(work, weight)}
     if bias is not None:
         constants["bias"] = bias
+    require(pads_itself or not transposes, "zero padding")
+    head = f"ConvTranspose <output_padding={list(work.unread)}, " if transposes else "Conv <"
     convolve = (
-        f"Conv <strides={list(work.strides)}, dilations={list(work.dilations)}, "
+        f"{head}strides={list(work.strides)}, dilations={list(work.dilations)}, "
         f"group={work.full_groups}, pads={[pad * pads_itself for pad in work.pads] * 2}> "
         f"(@, {', '.join(constants)})"
     )
@@ -110,7 +112,8 @@ def _onnx_model(work: Workload, weight: Array, bias: Array | None) -> bytes:
         f"v{n + 1} = {step}".replace("@", f"v{n}").replace("#", f"v{n - 1}")
         for n, step in enumerate(filter(None, steps))
     ]
-    x, y = (list(work.from_nchw(np.broadcast_to(0, shape)).shape) for shape in (work.x, work.out))
+    shapes = (work.out, work.x) if transposes else (work.x, work.out)
+    x, y = (list(work.from_nchw(np.broadcast_to(0, shape)).shape) for shape in shapes)
     model = parser.parse_model(
         f'<ir_version: 9, opset_import: ["" : 20]> conv ({work.dtype.replace("float32", "float")}'
         f"{x} v0) => (float{y} v{len(lines)}) {{ {' '.join(lines)} }}"
@@ -119,24 +122,26 @@ def _onnx_model(work: Workload, weight: Array, bias: Array | None) -> bytes:
     return model.SerializeToString()
 
 
-def _onnxruntime(work: Workload, weight: Array, bias: Array | None) -> Run:
+def _onnxruntime(
+    work: Workload, weight: Array, bias: Array | None, transposes: bool = False
+) -> Run:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = fastequi.get_num_threads()
-    infer = onnxruntime.InferenceSession(_onnx_model(work, weight, bias), options).run
+    infer = onnxruntime.InferenceSession(_onnx_model(work, weight, bias, transposes), options).run
     return lambda x: infer(None, {"v0": x})[0]
 
 
-def _openvino(work: Workload, weight: Array, bias: Array | None) -> Run:
+def _openvino(work: Workload, weight: Array, bias: Array | None, transposes: bool = False) -> Run:
     import openvino
 
     require(work.mode != "circular", "another mode")
     core, threads = openvino.Core(), fastequi.get_num_threads()
     compiled = core.compile_model(
-        core.read_model(_onnx_model(work, weight, bias)),
+        core.read_model(_onnx_model(work, weight, bias, transposes)),
         "CPU",
         {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"},  # not bfloat16
     )

@@ -63,8 +63,8 @@ def _time_all(
         try:
             call = suite.call(engine, problem)
             if suite.tolerance:
-                sample = _sample(call())
-                _compare(sample, samples.setdefault(problem.name, sample), suite.tolerance(problem))
+                sample, key = _sample(call()), problem.name + suite.result(engine)
+                _compare(sample, samples.setdefault(key, sample), suite.tolerance(problem))
             times[problem.name] = seconds(call)
             deadline = deadline or time.perf_counter() + 1
             while time.perf_counter() < deadline:  # new threads take a while to find their cores

@@ -95,15 +95,19 @@ _FAMILIES: list[Callable[[Draw], dict[str, Any]]] = [
 ]  # fmt: skip
 
 
+def is_affordable(work: Workload) -> bool:
+    # Peers do a large filter by FFT, so its direct count says little about the time.
+    saving = max(1, math.prod(work.kernel) / 100) if len(work.weight) == 2 else 1
+    return work.flops / saving <= _MOST_FLOPS and work.traffic <= _MOST_BYTES
+
+
 def problems(seed: int) -> Iterator[Workload]:
     draw = Draw(seed)
     for number, family in enumerate(itertools.cycle(_FAMILIES)):
         while True:
             name, view = f"{family.__name__[1:]}{number}", draw.one(*[None] * 14, "crop", "other")
             work = Workload(name, **family(draw), view=view)
-            # Peers do a large filter by FFT, so its direct count says little about the time.
-            flops = work.flops / (max(1, math.prod(work.kernel) / 100) if family is _filter else 1)
             is_valid = not (work.activation and work.dtype == "complex64") and work.x[1] <= 1024
-            if is_valid and flops <= _MOST_FLOPS and work.traffic <= _MOST_BYTES:
+            if is_valid and is_affordable(work):
                 yield work
                 break

@@ -71,6 +71,11 @@ class Workload:
         return self.x[0], self.full_weight[0], *_pair(size)
 
     @property
+    def unread(self) -> Pair:
+        """Padded rows and columns after the last window: a transpose's `output_padding`."""
+        return _pair((np.add(self.x[2:], np.multiply(2, self.pads)) - self.spans) % self.strides)
+
+    @property
     def out_dtype(self) -> np.dtype[Any]:
         """Also the weight's type."""
         dtype = np.dtype(self.dtype)
@@ -100,9 +105,9 @@ class Workload:
             "activation": self.activation,
         }
 
-    def arrays(self) -> tuple[Array, Array, Array | None]:
+    def arrays(self, seed: int = 0) -> tuple[Array, Array, Array | None]:
         """x in the workload's layout, the weight and the bias."""
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(seed)
 
         def draw(shape: Any, dtype: Any) -> Array:
             if np.dtype(dtype).kind in "iub":

@@ -40,6 +40,7 @@ class Suite:
     ceiling: Callable[[Problem], float] | None = None  # the least seconds the machine allows
     counted: Callable[[str, Problem], str] = lambda engine, _: engine  # whose time stands for it
     family: Callable[[Problem], str] | None = None  # gives a table of means for each family
+    result: Callable[[str], str] = lambda engine: ""  # engines must agree only if this is equal
 
     @property
     def engines(self) -> list[str]:
