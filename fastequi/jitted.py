@@ -21,15 +21,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numba.core import cgutils, errors
 from numba.core.imputils import impl_ret_borrowed, lower_constant
 from numba.extending import (
     NativeValue,
     box,
-    intrinsic,
     lower_builtin,
-    make_attribute_wrapper,
     models,
     register_model,
     unbox,
@@ -38,13 +36,15 @@ from numba.np.numpy_support import as_dtype
 
 from .dtypes import DType
 from .kernels.cpu import compiler, launch
-from .kernels.cpu.records import Tables, read_integer, reader
+from .kernels.cpu.copy import Axes
+from .kernels.cpu.records import Tables, load_record
+from .kernels.trace import BIT, I64, Cell, Value, constant, tracing, when
 
 
 class _Expected(NamedTuple):
     dtype: int  # see `_code`
     rank: int
-    shape: int  # the address of its sizes
+    shape: Axes  # the first `rank` count
 
 
 class _Record(NamedTuple):
@@ -60,7 +60,7 @@ def _code(dtype: DType) -> int:
 
 def record(tables: Tables, job: int, weights: int, *arrays: tuple[DType, tuple[int, ...]]) -> int:
     """The address of what jitted code knows of a plan. `arrays` describe `x` and `out`."""
-    expected = (_Expected(_code(dtype), len(shape), tables.add(shape)) for dtype, shape in arrays)
+    expected = (_Expected(_code(t), len(shape), Axes(*(*shape, 0, 0)[:4])) for t, shape in arrays)
     return tables.add(_Record(job, weights, *expected))
 
 
@@ -101,11 +101,8 @@ class _PlanModel(models.StructModel):
         super().__init__(manager, kind, members)
 
 
-make_attribute_wrapper(PlanType, "record", "_record")
-
-
-def _list_of(context: Any, builder: Any, value: Any) -> Any:
-    return cgutils.create_struct_proxy(plan_type)(context, builder, value).call
+def _fields(context: Any, builder: Any, plan: Any) -> Any:
+    return cgutils.create_struct_proxy(plan_type)(context, builder, plan)
 
 
 @unbox(PlanType)
@@ -139,7 +136,7 @@ def _unbox(kind: PlanType, plan: Any, c: Any) -> Any:
 
 @box(PlanType)
 def _box(kind: PlanType, value: Any, c: Any) -> Any:
-    call = _list_of(c.context, c.builder, value)
+    call = _fields(c.context, c.builder, value).call
     plan = c.pyapi.list_getitem(call, c.context.get_constant(types.intp, 0))
     c.pyapi.incref(plan)
     c.context.nrt.decref(c.builder, kind, value)
@@ -158,15 +155,17 @@ def _refuse_constant(*_: Any) -> None:
 _reasons: dict[int, tuple[list[Any], Exception]] = {}
 
 
-def _find_reason(call: list[Any], *arrays: tuple[Any, ...]) -> None:
-    """Repeat a refused call in Python. Each array is (typestr, data, shape, strides)."""
-    fields = "typestr", "data", "shape", "strides"
-    interfaces = (dict(zip(fields, array, strict=True), version=3) for array in arrays)
-    x, out = (np.asarray(SimpleNamespace(__array_interface__=given)) for given in interfaces)
-    try:
-        call[0](x, out)
-    except (TypeError, ValueError) as error:
-        _reasons[threading.get_ident()] = call, error.with_traceback(None)
+def _find_reason(call: list[Any], fits: bool, *arrays: tuple[Any, ...]) -> None:
+    """Why jitted code did not run a plan. Each array is (typestr, data, shape, strides)."""
+    reason: Exception = MemoryError(launch.NO_MEMORY)
+    if not fits:
+        fields = "typestr", "data", "shape", "strides"
+        interfaces = (dict(zip(fields, array, strict=True), version=3) for array in arrays)
+        try:
+            call[0](*(np.asarray(SimpleNamespace(__array_interface__=i)) for i in interfaces))
+        except (TypeError, ValueError) as error:
+            reason = error.with_traceback(None)
+    _reasons[threading.get_ident()] = call, reason
 
 
 class _Refusal(Exception):
@@ -185,96 +184,77 @@ class _Refusal(Exception):
         raise error
 
 
-@intrinsic
-def _explain(typing_context: Any, plan: Any, x: Any, out: Any) -> Any:
+class _Given:
+    """An array that a plan is called with, in traced code."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        array = context.make_array(kind)(context, builder, value)
+        self.dtype, self.is_writable = as_dtype(kind.dtype), kind.mutable
+        self.start = Value(builder.ptrtoint(array.data, I64))
+        self.size = Value(array.nitems)
+        self.end = self.start + self.size * self.dtype.itemsize
+        self.shape, self.strides = (
+            list(map(Value, cgutils.unpack_tuple(builder, sizes)))
+            for sizes in (array.shape, array.strides)
+        )
+
+    def fits(self, expected: Any) -> Value:
+        fits = expected.dtype.equals(_code(self.dtype)) & expected.rank.equals(len(self.shape))
+        dense = constant(self.dtype.itemsize)
+        axes = list(zip(self.shape, self.strides, expected.shape, strict=False))
+        for size, stride, planned in reversed(axes):
+            is_dense = stride.equals(dense) | size.equals(1) | self.size.equals(0)
+            fits &= size.equals(planned) & is_dense
+            dense *= size
+        return fits
+
+
+def _explain(context: Any, builder: Any, call: Any, fits: Value, *arrays: _Given) -> None:
     """Call `_find_reason`, from any thread."""
+    api = context.get_python_api(builder)
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        api = context.get_python_api(builder)
+    def tuple_of(*items: Any) -> Any:
+        packed = api.tuple_pack(items)
+        for item in items:
+            api.decref(item)
+        return packed
 
-        def tuple_of(items: list[Any]) -> Any:
-            packed = api.tuple_pack(items)
-            for item in items:
-                api.decref(item)
-            return packed
+    def described(array: _Given) -> Any:
+        typestr = context.insert_const_string(builder.module, array.dtype.str)
+        read_only = api.bool_from_bool(BIT(not array.is_writable))
+        data = tuple_of(api.long_from_ssize_t(array.start.ir), read_only)
+        shape, strides = (
+            tuple_of(*(api.long_from_ssize_t(size.ir) for size in sizes))
+            for sizes in (array.shape, array.strides)
+        )
+        return tuple_of(api.string_from_string(typestr), data, shape, strides)
 
-        def described(kind: Any, value: Any) -> Any:
-            array = context.make_array(kind)(context, builder, value)
-            typestr = context.insert_const_string(builder.module, as_dtype(kind.dtype).str)
-            address = api.long_from_ssize_t(builder.ptrtoint(array.data, cgutils.intp_t))
-            data = tuple_of([address, api.bool_from_bool(cgutils.bool_t(not kind.mutable))])
-            shape, strides = (
-                tuple_of([api.long_from_ssize_t(n) for n in cgutils.unpack_tuple(builder, sizes)])
-                for sizes in (array.shape, array.strides)
-            )
-            return tuple_of([api.string_from_string(typestr), data, shape, strides])
-
-        gil = api.gil_ensure()
-        api.err_clear()  # what an earlier prange loop left on the calling thread
-        call = _list_of(context, builder, values[0])
-        api.incref(call)
-        arguments = tuple_of([call, described(x, values[1]), described(out, values[2])])
-        function = api.unserialize(api.serialize_object(_find_reason))
-        for reference in api.call(function, arguments), function, arguments:
-            api.decref(reference)
-        api.gil_release(gil)
-
-    return types.void(plan, x, out), generate
+    gil = api.gil_ensure()
+    api.err_clear()  # what an earlier prange loop left on the calling thread
+    api.incref(call)
+    arguments = tuple_of(call, api.bool_from_bool(fits.ir), *map(described, arrays))
+    function = api.unserialize(api.serialize_object(_find_reason))
+    for reference in api.call(function, arguments), function, arguments:
+        api.decref(reference)
+    api.gil_release(gil)
 
 
-@intrinsic
-def _traits(typing_context: Any, array: Any) -> Any:
-    """What an array's type says: the code of its dtype, and whether it may be written."""
-    values = _code(as_dtype(array.dtype)), int(array.mutable)
-    signature = types.UniTuple(types.int64, 2)(array)
-    return signature, lambda context, builder, *_: context.get_constant_generic(
-        builder, signature.return_type, values
-    )
-
-
-@intrinsic
-def _address(typing_context: Any, array: Any) -> Any:
-    """`array.ctypes.data`, without counting a reference."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = context.make_array(array)(context, builder, values[0]).data
-        return builder.ptrtoint(data, context.get_value_type(types.int64))
-
-    return types.int64(array), generate
-
-
-_read_record = reader(_Record)
-# The caller holds the arguments, and counting references would take as long as a small convolution.
-_uncounted = njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **compiler.OPTIONS)
-
-
-@_uncounted
-def _fits(array: Any, expected: _Expected) -> bool:
-    fits = _traits(array)[0] == expected.dtype and array.ndim == expected.rank
-    dense = array.itemsize
-    shape, strides = (*array.shape, dense), (*array.strides, dense)  # Numba cannot index ()
-    for axis in range(array.ndim - 1, -1, -1):
-        size = shape[axis]
-        fits = fits and size == read_integer(expected.shape, axis)
-        fits = fits and (strides[axis] == dense or size == 1 or array.size == 0)
-        dense *= size
-    return bool(fits)
-
-
-@_uncounted
-def _call(plan: Any, x: Any, out: Any) -> None:
-    planned = _read_record(plan._record, 0)
-    source, target = _address(x), _address(out)
-    apart = source + x.nbytes <= target or target + out.nbytes <= source or out.size == 0
-    if not (_fits(x, planned.x) and _fits(out, planned.out) and _traits(out)[1] and apart):
-        _explain(plan, x, out)
-        raise _Refusal
-    launch.run_here(planned.job, source, planned.weights, target)
+def _refuse() -> None:
+    raise _Refusal
 
 
 @lower_builtin(PlanType, PlanType, types.Array, types.Array)
 def _lower_call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    function = types.Dispatcher(_call)
-    procedure = function.get_call_type(context.typing_context, signature.args, {})
-    context.get_function(function, procedure)(builder, values)
+    plan = _fields(context, builder, values[0])
+    with tracing(builder):
+        x, out = (_Given(context, builder, signature.args[i], values[i]) for i in (1, 2))
+        planned = load_record(Value(plan.record), _Record)
+        apart = (x.end <= out.start) | (out.end <= x.start) | out.size.equals(0)
+        fits = x.fits(planned.x) & out.fits(planned.out) & apart & int(out.is_writable)
+        is_done = Cell(constant(0, BIT))
+        with when(fits):
+            is_done.value = launch.run_here(planned.job, x.start, planned.weights, out.start)
+        with cgutils.if_unlikely(builder, (~is_done.value).ir):
+            _explain(context, builder, plan.call, fits, x, out)
+            context.compile_internal(builder, _refuse, types.void(), [])
     return impl_ret_borrowed(context, builder, signature.return_type, values[2])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numba
@@ -20,6 +21,9 @@ count: int = numba.config.NUMBA_NUM_THREADS
 
 # The least work, in cycles, that repays waking one more thread.
 _NUMBA_GRAIN, _POOL_GRAIN = 10_000, 300_000
+# OpenMP spins until every thread has arrived, which takes milliseconds if one has no core. A job
+# that one thread did alone meanwhile then stays on the caller's, for longer after each such stall.
+_STALL, _PAUSES = 1e-3, (0.0, 0.02, 0.08, 0.32)  # seconds
 _FORKED_WITHOUT_EXEC = 0x40  # in the flags of /proc/self/stat
 
 
@@ -104,14 +108,20 @@ def launcher(job: launch.Job, address: int, threads: int) -> Callable[[Any, Any,
     if threads == 1:
         return serial
 
+    stalls, alone_until = 0, 0.0
+
     def run(x: Any, weights: Any, out: Any) -> None:
-        used = min(threads, count)
-        if used == 1 or _is_single.get():
+        nonlocal stalls, alone_until
+        used, start = min(threads, count), perf_counter()
+        if used == 1 or start < alone_until or _is_single.get():
             serial(x, weights, out)
         elif layer() == "pool":
             _run_on_pool(job, address, used, x, weights, out)
+        elif entry(address, used, x, weights, out) and (end := perf_counter()) > start + _STALL:
+            alone_until = end + _PAUSES[stalls]
+            stalls = min(stalls + 1, len(_PAUSES) - 1)
         else:
-            entry(address, used, x, weights, out)
+            stalls = 0
 
     return run
 

@@ -1,5 +1,6 @@
 """`plan(x, out)` inside a user's jitted function."""
 
+import ctypes
 import gc
 import os
 import subprocess
@@ -14,6 +15,7 @@ from numba.typed import List
 
 import fastequi
 from fastequi import Conv2d
+from fastequi.kernels.cpu.launch import Job
 
 KERNEL = np.arange(9).reshape(3, 3) / 37
 LAYER = Conv2d(KERNEL, padding_mode="circular")
@@ -138,6 +140,17 @@ def test_a_refusal_in_a_prange_body_is_not_lost(plan, short):
     with pytest.raises(ValueError, match=r"x must have the planned shape \(6, 7\), got \(5, 7\)"):
         each((plan, plan), x, x.copy(), short)
     each((plan, plan), x, x.copy(), -1)  # nor does it linger
+
+
+def test_a_lack_of_memory_reaches_the_caller(plan):
+    starved, x = Conv2d(KERNEL, padding="same").plan((6, 7), np.float32), noise(8, 6, 7)
+    pitch = starved._schedule.job + 8 * Job._fields.index("pitch")
+    ctypes.c_int64.from_address(pitch).value = 2**60
+    for run in (starved, lambda *arrays: call(starved, *arrays)):
+        with pytest.raises(MemoryError, match="scratch"):
+            run(x[0], x[1])
+    with pytest.raises(MemoryError, match="scratch"):
+        each((plan, starved), x, x.copy(), -1)
 
 
 @pytest.mark.filterwarnings("ignore::numba.NumbaPendingDeprecationWarning")

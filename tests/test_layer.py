@@ -12,7 +12,8 @@ from hypothesis import given
 from support import TESTS, assert_same, noise
 
 import fastequi
-from fastequi import Conv2d, conv2d
+from fastequi import Conv2d, conv2d, threads
+from fastequi.kernels.cpu import launch
 
 # What data/layer-*.pickle hold. Every release must open the files of all earlier ones.
 STORED = {
@@ -114,3 +115,27 @@ def test_the_thread_count_holds_for_the_whole_process():
     fastequi.set_num_threads(5)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(fastequi.get_num_threads).result() == 5
+
+
+def test_a_job_whose_threads_stall_runs_alone_for_a_while(monkeypatch, rng):
+    now, launches = [0.0], []
+
+    def stalled(job, _, *arrays):
+        launches.append(now[0])
+        now[0] += 0.008
+        launch.serial()(job, *arrays)
+        return True
+
+    x, weight = noise(rng, (500, 500)), noise(rng, (3, 3))
+    expected = conv2d(x, weight)
+    fastequi.set_num_threads(2)
+    monkeypatch.setattr(launch, "parallel", lambda: stalled)
+    monkeypatch.setattr(threads, "layer", lambda: "omp")
+    monkeypatch.setattr(threads, "perf_counter", lambda: now[0])
+    layer = Conv2d(weight)
+    for _ in range(10):
+        assert_same(layer(x), expected)
+    assert len(launches) == 2
+    now[0] += 1
+    layer(x)
+    assert len(launches) == 3

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, config, types
+from numba.core import caching, cgutils, config, types
 from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
@@ -23,11 +23,6 @@ from ..trace import Operand, Value, builder, integer, tracing
 from . import records, target
 
 OPTIONS = {"error_model": "numpy", "boundscheck": False}
-
-
-def helper(function: Callable[..., Any]) -> Any:
-    """A jitted function for routines to call."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)
 
 
 @functools.cache
@@ -97,11 +92,15 @@ def jitted(function: Callable[..., int], *arguments: Operand) -> Value:
     return Value(cpu_target.target_context.compile_internal(builder(), function, signature, values))
 
 
-def routine(arguments: type) -> Callable[[Callable[..., None]], Callable[[], int]]:
-    """Decorate a Numba function of one `arguments` tuple. Calling the result gives its address."""
-    return lambda function: functools.cache(
-        lambda: _address(_renamed(function, function.__name__, (), {}), arguments)
-    )
+def inlined(function: Callable[..., Value | None]) -> Any:
+    """Decorate a traced function of integers, so that an entry point can call it."""
+
+    def generate(context: Any, into: Any, signature: Any, values: Any) -> Any:
+        with tracing(into):
+            result = function(*map(Value, cgutils.unpack_tuple(into, values[0])))
+            return records.word(0 if result is None else result).ir
+
+    return intrinsic(lambda _, *given: (types.int64(types.StarArgTuple(given)), generate))
 
 
 def _body(arguments: Any) -> None:

@@ -1,18 +1,33 @@
 """Run a job's tasks, on the calling thread or on several."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from llvmlite import ir
 from numba import prange
 from numba.core import types
 
-from .compiler import entry_point, helper, routine
-from .records import array_data, invoke, reader, take_ticket, write
+from ..trace import (
+    I64,
+    Cell,
+    Operand,
+    Value,
+    branches,
+    builder,
+    call,
+    constant,
+    loop,
+    loop_while,
+    when,
+)
+from .compiler import entry_point, inlined, traced_routine
+from .memory import take_ticket
+from .records import array_data, call_routine, load_record, store_record
 from .target import LINE_BYTES
 
 # Tasks may note what their scratch holds in the line before it, which starts out as zeros.
 MEMO_BYTES = LINE_BYTES
-_MEMO_WORDS = MEMO_BYTES // 8
+NO_MEMORY = "no memory left for fastequi's scratch space"
 
 
 class Job(NamedTuple):
@@ -49,86 +64,122 @@ def make_job(task: int, details: int, tasks: int, scratch_bytes: int) -> Job:
     return Job(_work(), task, details, tasks, pitch)
 
 
-_read_job = reader(Job)
-_malloc = types.ExternalFunction("malloc", types.int64(types.int64))
-_free = types.ExternalFunction("free", types.void(types.int64))
+def _counter(workspace: Value, job: Any, thread: Operand) -> Value:
+    """The start of a thread's share: how many of its own tasks have been taken."""
+    return ((workspace + (LINE_BYTES - 1)) & -LINE_BYTES) + job.pitch * thread
 
 
-@routine(_Share)
-def _work(share: _Share) -> None:
+def _solo_flag(workspace: Value, job: Any) -> Value:
+    """Where a thread notes that it did every task, and so the others were of no use."""
+    return _counter(workspace, job, 0) + 8
+
+
+@traced_routine(_Share)
+def _work(share: Any) -> None:
     """Do this thread's own run of tasks, which keeps its cache warm, then help the others."""
-    job = _read_job(share.job, 0)
-    first = share.workspace + -share.workspace % LINE_BYTES
-    memo = first + share.thread * job.pitch + LINE_BYTES
-    scratch = memo + MEMO_BYTES
-    for word in range(_MEMO_WORDS):
-        write(memo, word, 0)
-    if share.threads == 1:
-        for number in range(job.tasks):
-            invoke(job.task, Task(job.details, share.x, share.weights, share.out, scratch, number))
-        return
-    for turn in range(share.threads):
-        owner = (share.thread + turn) % share.threads
-        start, stop = job.tasks * owner // share.threads, job.tasks * (owner + 1) // share.threads
-        while True:
-            number = start + take_ticket(first + owner * job.pitch)
-            if number >= stop:
-                break
-            invoke(job.task, Task(job.details, share.x, share.weights, share.out, scratch, number))
+    job = load_record(share.job, Job)
+    memo = _counter(share.workspace, job, share.thread) + LINE_BYTES
+    store_record(memo, (0,) * (MEMO_BYTES // 8))
+    task = Task(job.details, share.x, share.weights, share.out, memo + MEMO_BYTES, 0)
+    for is_alone in branches(share.threads.equals(1)):
+        if is_alone:
+            for number in loop(0, job.tasks):
+                call_routine(job.task, task._replace(number=number))
+            continue
+        done = Cell(constant(0))
+        for turn in loop(0, share.threads):
+            for number in _tickets(share, job, (share.thread + turn) % share.threads):
+                call_routine(job.task, task._replace(number=number))
+                done.value += 1
+        with when(done.value.equals(job.tasks)):
+            store_record(_solo_flag(share.workspace, job), 1)
 
 
-@helper
-def _workspace(job: Job, threads: int) -> int:
-    workspace = _malloc(threads * job.pitch + LINE_BYTES)
-    if workspace == 0:
-        raise MemoryError("no memory left for fastequi's scratch space")
-    for thread in range(threads):
-        write(workspace + -workspace % LINE_BYTES + thread * job.pitch, 0, 0)
+def _tickets(share: Any, job: Any, owner: Value) -> Iterator[Value]:
+    """A run-time loop over the tasks in `owner`'s run that no thread has taken yet."""
+    start, stop = (job.tasks * (owner + end) // share.threads for end in (0, 1))
+    counter = _counter(share.workspace, job, owner)
+    number = Cell(start + take_ticket(counter))
+    for _ in loop_while(lambda: number.value < stop):
+        yield number.value
+        number.value = start + take_ticket(counter)
+
+
+_BYTES = ir.IntType(8).as_pointer()
+
+
+def _allocate(job_address: Value, threads: Operand) -> Value:
+    """A workspace with its counters at zero, or 0 if there is no memory."""
+    job = load_record(job_address, Job)
+    size = job.pitch * threads + LINE_BYTES
+    workspace = Value(builder().ptrtoint(call("malloc", _BYTES, size.ir), I64))
+    with when(workspace.differs(0)):
+        for thread in loop(0, threads):
+            store_record(_counter(workspace, job, thread), (0, 0))
     return workspace
 
 
-@helper
-def run_here(job_address: int, x: int, weights: int, out: int) -> None:
-    """Run a whole job on this thread, from jitted code."""
-    job = _read_job(job_address, 0)
-    workspace = _workspace(job, 1)
-    invoke(job.worker, _Share(job_address, x, weights, out, workspace, 0, 1))
-    _free(workspace)
+def _release(job_address: Value, workspace: Value) -> Value:
+    """Free a workspace, and return whether one of several threads did every task."""
+    was_solo = load_record(_solo_flag(workspace, load_record(job_address, Job)), int)
+    call("free", ir.VoidType(), builder().inttoptr(workspace.ir, _BYTES))
+    return was_solo
+
+
+def _run_share(*fields: Any) -> None:
+    share: Any = _Share(*fields)
+    call_routine(load_record(share.job, Job).worker, share)
+
+
+def run_here(job_address: Value, x: Value, weights: Value, out: Value) -> Value:
+    """In traced code, run a whole job on this thread. False means that there was no memory."""
+    workspace = _allocate(job_address, 1)
+    with when(workspace.differs(0)):
+        _run_share(job_address, x, weights, out, workspace, 0, 1)
+        _release(job_address, workspace)
+    return workspace.differs(0)
+
+
+_here, _share = inlined(run_here), inlined(_run_share)
+_start, _end = inlined(_allocate), inlined(_release)
 
 
 def _serial(job_address: int, x: Any, weights: Any, out: Any) -> None:
-    run_here(job_address, types.int64(x), types.int64(weights), types.int64(out))
+    if not _here(job_address, x, weights, out):
+        raise MemoryError(NO_MEMORY)
 
 
-def _parallel(job_address: int, threads: int, x: Any, weights: Any, out: Any) -> None:
-    job = _read_job(job_address, 0)
-    worker, workspace = job.worker, _workspace(job, threads)
+def _parallel(job_address: int, threads: int, x: Any, weights: Any, out: Any) -> int:
+    workspace = _start(job_address, threads)  # here, since Numba drops errors in a prange body
+    if not workspace:
+        raise MemoryError(NO_MEMORY)
     a, b, c = types.int64(x), types.int64(weights), types.int64(out)
     for thread in prange(threads):
-        invoke(worker, _Share(job_address, a, b, c, workspace, types.int64(thread), threads))
-    _free(workspace)
+        _share(job_address, a, b, c, workspace, thread, threads)
+    return _end(job_address, workspace)
 
 
 def _one_share(
     job_address: int, thread: int, threads: int, workspace: Any, x: Any, weights: Any, out: Any
 ) -> None:
-    a, b, c = types.int64(x), types.int64(weights), types.int64(out)
-    share = _Share(job_address, a, b, c, types.int64(workspace), thread, threads)
-    invoke(_read_job(job_address, 0).worker, share)
+    _share(job_address, x, weights, out, workspace, thread, threads)
 
 
-def _signature(integers: int, arrays: int) -> Any:
-    return types.void(*[types.int64] * integers, *[array_data] * arrays)
+def _arguments(integers: int, arrays: int) -> Any:
+    return (types.int64,) * integers + (array_data,) * arrays
 
 
 def serial() -> Callable[..., None]:
     """`run(job_address, x, weights, out)` on the calling thread."""
-    return entry_point(_serial, _signature(1, 3))
+    return entry_point(_serial, _arguments(1, 3))
 
 
-def parallel() -> Callable[..., None]:
-    """`run(job_address, threads, x, weights, out)` on Numba's threads."""
-    return entry_point(_parallel, _signature(2, 3), parallel=True)
+def parallel() -> Callable[..., int]:
+    """`run(job_address, threads, x, weights, out)` on Numba's threads.
+
+    It returns whether one thread did every task.
+    """
+    return entry_point(_parallel, _arguments(2, 3), parallel=True)
 
 
 def one_share() -> Callable[..., None]:
@@ -137,4 +188,4 @@ def one_share() -> Callable[..., None]:
     The workspace is a line-aligned array of `threads * job.pitch` bytes; each share's first word
     starts at zero.
     """
-    return entry_point(_one_share, _signature(3, 4))
+    return entry_point(_one_share, _arguments(3, 4))

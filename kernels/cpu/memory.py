@@ -81,6 +81,11 @@ def store(address: Value, value: Value, count: Value | None = None) -> None:
             call(f"llvm.masked.store.{mangle(value.ir.type)}.p0", ir.VoidType(), *operands)
 
 
+def take_ticket(address: Value) -> Value:
+    """Add one to a counter that threads share, and return what it held."""
+    return Value(builder().atomic_rmw("add", _pointer(address, I64), I64(1), "monotonic"))
+
+
 def broadcast(address: Value, element: ir.Type, lanes: int) -> Value:
     return splat(load(address, element), lanes)
 

@@ -1,4 +1,4 @@
-"""Records: NamedTuples of 64-bit integers, possibly nested, that jitted code reads from memory."""
+"""Records: NamedTuples of 64-bit integers, possibly nested, that traced code reads from memory."""
 
 import functools
 import typing
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import NativeValue, intrinsic, models, register_model, unbox
+from numba.extending import NativeValue, models, register_model, unbox
 from numpy.typing import NDArray
 
 from ..trace import I64, Operand, Value, builder, integer
@@ -79,9 +79,9 @@ def load_record(address: Value, layout: Any, index: Operand = 0) -> Any:
 
 def store_record(address: Value, record: Any, index: Operand = 0) -> None:
     """In traced code, store one of an array of records or integers."""
-    words = [_word(field) for field in flatten([record])]
-    for offset, word in enumerate(words):
-        store(address + (index * len(words) + offset) * 8, word)
+    words = [word(field) for field in flatten([record])]
+    for offset, value in enumerate(words):
+        store(address + (index * len(words) + offset) * 8, value)
 
 
 def call_routine(address: Operand, arguments: Any) -> None:
@@ -91,7 +91,8 @@ def call_routine(address: Operand, arguments: Any) -> None:
     builder().call(builder().inttoptr(integer(address).ir, function.as_pointer()), [values])
 
 
-def _word(field: Operand) -> Value:
+def word(field: Operand) -> Value:
+    """A number or a condition as a 64-bit integer."""
     value = integer(field)
     return value if value.element == I64 else value.cast("zext", I64)
 
@@ -100,62 +101,10 @@ def _pack(record: Any, layout: Any) -> ir.Value:
     """The LLVM value that Numba uses for a record."""
     members = _members(layout)
     if not members:
-        return _word(record).ir
+        return word(record).ir
     fields = [_pack(field, member) for field, member in zip(record, members, strict=True)]
     pack = cgutils.pack_array if len(set(members)) == 1 else cgutils.make_anonymous_struct
     return pack(builder(), fields)
-
-
-def _pointer(context: Any, builder: ir.IRBuilder, address: ir.Value, record: Any) -> ir.Value:
-    return builder.inttoptr(address, context.get_value_type(record).as_pointer())
-
-
-def reader(layout: Any) -> Any:
-    """A jitted `read(address, index)` for an array of `layout`, which may be plain `int`."""
-    record = numba_type(layout)
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        first = _pointer(context, builder, values[0], record)
-        return builder.load(builder.gep(first, [values[1]]))
-
-    return intrinsic(lambda _, address, index: (record(types.int64, types.int64), generate))
-
-
-read_integer = reader(int)
-
-
-@intrinsic
-def write(typing_context: Any, address: Any, index: Any, record: Any) -> Any:
-    """Store a record or an integer in an array of them."""
-    record = types.unliteral(record)
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        first = _pointer(context, builder, values[0], record)
-        builder.store(values[2], builder.gep(first, [values[1]]))
-
-    return types.void(types.int64, types.int64, record), generate
-
-
-@intrinsic
-def invoke(typing_context: Any, address: Any, arguments: Any) -> Any:
-    """Call the routine at `address`."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        function = ir.FunctionType(ir.IntType(8).as_pointer(), [values[1].type])
-        builder.call(builder.inttoptr(values[0], function.as_pointer()), values[1:])
-
-    return types.void(types.int64, arguments), generate
-
-
-@intrinsic
-def take_ticket(typing_context: Any, address: Any) -> Any:
-    """Add one to a counter that threads share, and return what it held."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        counter = builder.inttoptr(values[0], I64.as_pointer())
-        return builder.atomic_rmw("add", counter, I64(1), "monotonic")
-
-    return types.int64(types.int64), generate
 
 
 class _ArrayData(types.Integer):
