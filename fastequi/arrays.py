@@ -17,6 +17,7 @@ import copy
 import functools
 import importlib
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -27,6 +28,7 @@ from .dtypes import DType
 from .problem import Spec
 
 Array: TypeAlias = NDArray[Any]
+_SCALARS = float, int, complex, np.generic, str
 
 
 class DeviceArray:
@@ -105,9 +107,11 @@ class Origin:
     stream_owner: Any = None  # which destroys that stream when it is collected
 
     def view(self, name: str, value: Any) -> Any:
-        _refuse_masked(name, value)
+        items, shape = _unnested(value)
+        _refuse_masked(name, items)
         try:
-            return np.asarray(value)
+            array = np.asarray(items)
+            return array.reshape(shape + array.shape[1:]) if len(shape) > 1 else array
         except ValueError as error:
             raise ValueError(f"{name} is not a rectangular array: {error}") from None
 
@@ -150,12 +154,11 @@ class DeviceOrigin(Origin):
         return result.owner
 
 
-def _aligned(name: str, array: Any) -> Any:
+def _aligned(name: str, array: DeviceArray) -> DeviceArray:
     """A GPU cannot read across its elements' boundaries, and trying ends the whole context."""
-    if type(array) is DeviceArray:
-        size = array.dtype.itemsize >> (array.dtype.kind == "c")
-        if size and math.gcd(array.address, *array.strides) % size:
-            raise ValueError(f"{name} is not aligned to {size} bytes, as a GPU needs; pass a copy")
+    size = array.dtype.itemsize >> (array.dtype.kind == "c")
+    if size and math.gcd(array.address, *array.strides) % size:
+        raise ValueError(f"{name} is not aligned to {size} bytes, as a GPU needs; pass a copy")
     return array
 
 
@@ -204,8 +207,7 @@ def _by_interface(name: str, value: Any) -> Origin:
 
 
 def origin_of(name: str, value: Any) -> Origin:
-    kind: Any = type(value)
-    return _finder(kind)(name, value)
+    return _finder(type(value))(name, value)  # type: ignore[arg-type]
 
 
 def accept(name: str, value: Any, stream: Any = None) -> tuple[Any, Origin]:
@@ -218,12 +220,14 @@ def accept(name: str, value: Any, stream: Any = None) -> tuple[Any, Origin]:
     if stream is not None:
         origin = copy.copy(origin) if origin.device is None else origin  # host origins are shared
         origin.stream, origin.stream_owner = stream_handle(stream), stream
-    return _aligned(name, origin.view(name, value)), origin
+    array = origin.view(name, value)
+    return (array if origin.device is None else _aligned(name, array)), origin
 
 
 def as_operand(name: str, value: Any) -> Any:
     """A NumPy array or a `DeviceArray`, wherever the value is."""
-    return _aligned(name, origin_of(name, value).view(name, value))
+    array = origin_of(name, value).view(name, value)
+    return _aligned(name, array) if type(array) is DeviceArray else array
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -240,9 +244,22 @@ def on_cpu(array: Any) -> Array:
         return transfer.fetch(array)
 
 
+def _unnested(value: Any) -> tuple[Any, tuple[int, ...]]:
+    """Join lists of equal length, which NumPy and `_refuse_masked` would visit one by one."""
+    if type(value) is not list:
+        return value, ()
+    shape: tuple[int, ...] = (len(value),)
+    while len(shape) < 4 and value and type(value[0]) is list and value[0]:
+        if len(value) > 1 and len({type(item) is list and len(item) for item in value}) > 1:
+            break
+        shape += (len(value[0]),)
+        value = functools.reduce(operator.iadd, value, [])
+    return value, shape
+
+
 def _refuse_masked(name: str, value: Any) -> None:
-    if isinstance(value, list | tuple):
-        for item in value if value and not np.isscalar(value[0]) else ():
+    if isinstance(value, (list, tuple)):
+        for item in value if value and not isinstance(value[0], _SCALARS) else ():
             _refuse_masked(name, item)
     elif isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import threads
-from .arrays import NUMPY, accept, as_operand, detached, is_chunked, on_cpu, overlap
+from .arrays import NUMPY, DeviceArray, accept, as_operand, detached, is_chunked, on_cpu, overlap
 from .cpu.packing import view_packer
 from .dispatch import dispatch, execute
 from .layer import Conv2d
@@ -63,7 +63,7 @@ def conv2d(
         stream: the CUDA stream to run on.
         out: an array of the result's shape and type, which is filled and returned.
     """
-    origin, given, is_plain = NUMPY, out, True
+    origin, given = NUMPY, out
     if type(x) is not np.ndarray or stream is not None:
         if is_chunked(x):  # lazy, so it needs a layer's copy of the weights
             return Conv2d(
@@ -72,11 +72,10 @@ def conv2d(
                 exact=exact, device=device,
             )(x, out, stream)  # fmt: skip
         x, origin = accept("x", x, stream)
-        is_plain = False
     if type(weight) is not np.ndarray:
-        weight, is_plain = as_operand("weight", weight), False
+        weight = as_operand("weight", weight)
     if bias is not None and type(bias) is not np.ndarray:
-        bias, is_plain = as_operand("bias", bias), False
+        bias = as_operand("bias", bias)
     if out is not None:
         out = origin.writable(out)
         if overlap(x, out):
@@ -96,23 +95,25 @@ def conv2d(
 
     problem = schedule.problem
     if out is None:
-        out = (np.empty if is_plain else origin.empty)(problem.out_shape, problem.out.dtype)
+        out = (np.empty if origin is NUMPY else origin.empty)(problem.out_shape, problem.out.dtype)
     if schedule.on_gpu:
         schedule.on_gpu.run_once(x, weight, bias, out, origin.stream)
-    elif is_plain:
-        # Small weights are quicker to compare with the last call's than to prepare again.
-        is_small = weight.nbytes <= _SMALL_BYTES
-        content = is_small and (weight.tobytes(), bias is None or bias.tobytes())
-        last_content, prepared = schedule.last_weights
-        if content != last_content:
-            prepared = schedule.prepare(*real_weights(problem, weight, bias))
-            if is_small and prepared.nbytes <= 8 * _SMALL_BYTES:
-                schedule.last_weights = content, prepared
+        return origin.wrap(out) if given is None else given
+    if type(weight) is DeviceArray or type(bias) is DeviceArray:
+        weight, bias = on_cpu(weight), on_cpu(bias)
+
+    # Small weights are quicker to compare with the last call's than to prepare again.
+    is_small = weight.nbytes <= _SMALL_BYTES
+    content = is_small and (weight.tobytes(), bias is None or bias.tobytes())
+    last_content, prepared = schedule.last_weights
+    if content != last_content:
+        prepared = _prepare(schedule, weight, bias)
+        if is_small and prepared.nbytes <= 8 * _SMALL_BYTES:
+            schedule.last_weights = content, prepared
+    if origin is NUMPY:
         schedule.run(x, prepared, out)
         return out if given is None else given
-    else:
-        prepared = _prepare(schedule, on_cpu(weight), on_cpu(bias))
-        execute(schedule, x, prepared, out, origin)
+    execute(schedule, x, prepared, out, origin)
     return origin.wrap(out) if given is None else given
 
 

@@ -110,8 +110,9 @@ def _check_planned(name: str, array: Any, shape: tuple[int, ...], dtype: np.dtyp
         raise ValueError(f"{name} must have the planned shape {shape}, got {array.shape}")
     if array.dtype != dtype:
         raise TypeError(f"{name} must have the planned type {dtype}, got {array.dtype}")
-    axes = zip(shape, array.strides, c_strides(shape, dtype.itemsize), strict=True)
-    if 0 not in shape and any(size > 1 and stride != dense for size, stride, dense in axes):
+    if array.strides == (dense := c_strides(shape, dtype.itemsize)) or 0 in shape:
+        return
+    if any(size > 1 and a != b for size, a, b in zip(shape, array.strides, dense, strict=True)):
         raise ValueError(f"{name} must be C-contiguous for a plan; the layer takes any strides")
 
 

@@ -5,10 +5,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from .. import dtypes
 from ..arrays import DeviceArray, DeviceOrigin, Origin, wrong_out
 from ..dtypes import DType
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
+_REAL = {torch.float32, torch.float64, torch.float16, torch.uint8, torch.int32, torch.int64}
+
+
+class _Exported(tuple[Any]):
+    """A capsule for NumPy. `Tensor.__dlpack__` takes longer than a small convolution."""
+
+    def __dlpack__(
+        self, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        return self[0]
 
 
 class _OnHost(Origin):
@@ -18,6 +31,9 @@ class _OnHost(Origin):
         self.channels_last = channels_last
 
     def view(self, name: str, value: Any) -> Any:
+        # Not `.numpy()`, after which the caller could never resize the tensor.
+        if type(value) in _PLAIN and _is_ordinary(value):
+            return np.from_dlpack(_Exported((to_dlpack(value),)))
         return _through(np.from_dlpack, _readable(name, value))
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
@@ -47,7 +63,7 @@ class _OnGpu(DeviceOrigin):
     name = "a PyTorch tensor on the GPU"
 
     def view(self, name: str, value: Any) -> DeviceArray:
-        return self._described(_readable(name, value))
+        return self._described(value if _is_ordinary(value) else _readable(name, value))
 
     def _described(self, tensor: torch.Tensor) -> DeviceArray:
         dtype = dtypes.of_torch("x", tensor.dtype)
@@ -114,6 +130,12 @@ def origin_of(name: str, tensor: Any) -> Origin:
     if not tensor.is_cpu:
         raise ValueError(f"{name} is on device {tensor.device}; move it to 'cpu' or 'cuda'")
     return _ON_HOST[channels_last]
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """A quick test for the usual tensors, which `_readable` would leave as they are."""
+    is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return tensor.dtype in _REAL and not (is_tracked or tensor.is_neg())
 
 
 def _through(export: Any, tensor: torch.Tensor) -> Any:
