@@ -43,6 +43,11 @@ def dispatch(problem: Problem, threads: int, home: int | None = None) -> Schedul
     return schedule
 
 
+def cpu_cycles(problem: Problem, threads: int) -> float:
+    """The estimated time of the quickest algorithm. Nothing is compiled."""
+    return min(proposal.cycles for proposal in _on_cpu(problem, threads))
+
+
 def _automatic(problem: Problem, threads: int) -> tuple[Schedule, str]:
     on_cpu = _on_cpu(problem, threads)
     here = min(proposal.cycles for proposal in on_cpu) / _CPU_CLOCK

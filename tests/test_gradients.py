@@ -110,6 +110,40 @@ def test_taps_far_out_in_the_padding(rng, mode):
     assert dot(conv_transpose2d(y, weight, **options), x) == dot(conv2d(x, weight, **options), y)
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("weight", "options"),
+    [
+        ((40, 3, 4, 4), {"stride": 2, "padding": 1}),
+        ((40, 3, 7, 7), {"stride": (4, 3), "padding": 3, "flip": True}),
+        ((40, 3, 18, 17), {"stride": (18, 17), "padding": (0, 5)}),
+        ((40, 1, 4, 6), {"stride": 3, "dilation": 2, "groups": 2, "padding_mode": "reflect"}),
+        ((4, 1, 8, 7), {"stride": (4, 3), "groups": 4, "padding": 2}),
+        ((10, 10), {"stride": 5, "padding_mode": "circular"}),
+    ],
+)
+def test_phases_made_together_have_the_bits_of_phases_made_apart(rng, weight, options, layout):
+    channels = weight[1] * options.get("groups", 1) if len(weight) == 4 else 2
+    x, weight = in_layout(noise(rng, (2, channels, 40, 105)), layout), noise(rng, weight)
+    options = options | {"layout": layout}
+    y, bias = conv2d(x, weight, **options), noise(rng, channels)
+    y.flat[y.size // 2] = np.nan
+    # No kernel interleaves into an array with gaps between its values.
+    apart = np.empty((*x.shape, 2), x.dtype)[..., 0]
+    conv_transpose2d(y, weight, bias, output_size=x.shape, out=apart, **options)
+    for stored in (weight, np.asfortranarray(weight), weight.astype(">f4")):
+        assert_same(conv_transpose2d(y, stored, bias, output_size=x.shape, **options), apart)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "complex64"])
+def test_phases_made_together_in_other_types(rng, dtype):
+    y, weight = whole_numbers(rng, (1, 24, 9, 20), dtype), whole_numbers(rng, (24, 2, 6, 6), dtype)
+    expected = np.einsum("ncij,couv->noiujv", y, weight, dtype=np.result_type(y, "f8"))
+    assert_same(
+        conv_transpose2d(y, weight, stride=6), expected.reshape(1, 2, 54, 120).astype(dtype)
+    )
+
+
 def test_periodic_adjoint():
     layer = Conv2d([[1, 2, 3]], stride=2, padding=(0, 1), padding_mode="circular")
     assert layer.adjoint([[1, 10]], output_size=(1, 4)).tolist() == [[2, 13, 20, 31]]

@@ -8,10 +8,13 @@ from ..workloads import Workload
 from . import Suite
 
 
+def has_no_exact_fft(work: Workload) -> bool:
+    """Large kernels in double precision have none, and count with `exact=False`."""
+    return is_large(*work.kernel) and work.dtype in ("float64", "complex128")
+
+
 def _counted(engine: str, work: Workload) -> str:
-    """Large kernels in double precision have no exact FFT, and count with `exact=False`."""
-    has_no_fft = is_large(*work.kernel) and work.dtype in ("float64", "complex128")
-    return "inexact" if has_no_fft and engine == "layer" else engine
+    return "inexact" if has_no_exact_fft(work) and engine == "layer" else engine
 
 
 SUITE = Suite(

@@ -16,6 +16,7 @@ from ..engines import require
 from ..problems import problems as convolutions
 from ..workloads import Workload
 from . import Suite
+from .convolution import has_no_exact_fft
 
 _RIVALS = {
     "transpose": ("torch_transpose", "opencv", "fft_per_call"),
@@ -93,6 +94,7 @@ def _pytorch(work: Workload, wanted: int, *arrays: Array) -> Callable[[], Any]:
 def call(engine: str, work: Workload) -> Callable[[], Any]:
     (x, weight, _), y = work.arrays(), output_gradient(work)
     options = {name: value for name, value in work.options.items() if name != "activation"}
+    options["exact"] = not has_no_exact_fft(work)
     if engine == "transpose":
         return lambda: fastequi.conv_transpose2d(y, weight, output_size=x.shape, **options)
     if engine == "adjoint":

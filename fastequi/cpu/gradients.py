@@ -24,11 +24,12 @@ from ..gradients.program import (
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.fold import Fold, fold
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.together import Member, Members, together
+from ..kernels.cpu.target import LINE_BYTES
+from ..kernels.cpu.together import Member, Members, address_reader, together
 from ..problem import Spec
 from ..schedule import Schedule
 from ..weights import real_weights
-from . import jobs
+from . import jobs, merging
 from .blocking import ceil_div, round_up
 from .regrouping import taps_preparer
 from .woven import can_weave, woven_schedule
@@ -73,15 +74,33 @@ class CpuProgram:
         self.shortcut = self._launches[0].run if is_single else None
 
     def _convolutions(self, step: Convolutions) -> _Launch:
-        pieces, available = step.pieces, self._available
-        if step.whole and can_weave(step.whole):
-            problem = step.whole.problem
-            taps = Taps(range(problem.rows.taps), range(problem.columns.taps))
-            pieces = [Piece(problem, taps, pieces[0].has_bias)]
-            schedules = [woven_schedule(step.whole, available)]
-        else:
-            plan = functools.cache(lambda problem: dispatch(problem, available))
-            schedules = [plan(piece.problem) for piece in pieces]
+        weave, available = step.whole, self._available
+        if weave and can_weave(weave):
+            taps = Taps(range(weave.problem.rows.taps), range(weave.problem.columns.taps))
+            piece = Piece(weave.problem, taps, step.pieces[0].has_bias)
+            return self._launch(step, [piece], [woven_schedule(weave, available)])
+        schedule = functools.cache(lambda problem: dispatch(problem, available))
+        plan = weave and merging.merged(weave, step.pieces, available)
+        pieces = plan.pieces if plan else step.pieces
+        launch = self._launch(step, pieces, [schedule(piece.problem) for piece in pieces])
+        if not plan:
+            return launch
+
+        work = merging.interleaving(plan, weave.problem.out, available)
+        (interleave, *_), convolve = jobs.launcher(work), launch.run
+        size, address_of = plan.buffer_bytes + LINE_BYTES, address_reader()
+
+        def run(y: Any, weights: Any, out: Any) -> None:
+            buffer = np.empty(size, np.uint8)
+            buffer = buffer[-address_of(buffer) % LINE_BYTES :]
+            convolve(y, weights, buffer)
+            interleave(buffer, buffer, out)
+
+        return launch._replace(run=run, keep_alive=(launch.keep_alive, work))
+
+    def _launch(
+        self, step: Convolutions, pieces: list[Piece], schedules: list[Schedule]
+    ) -> _Launch:
         preparers = list(map(self._preparer, pieces, schedules))
         if len(pieces) == 1 and not pieces[0].offset:
             return _Launch(
@@ -102,11 +121,12 @@ class CpuProgram:
         blocking = jobs.spread(tasks, 0, 1)._replace(threads=workers)
         run, *_ = jobs.launcher(jobs.Work(together(), details, tables, blocking, end))
 
+        address_of = address_reader()
+
         def prepare_all(weight: Any, bias: Any, shared: _Shared) -> Array:
             prepared = [prepare(weight, bias, shared) for prepare in preparers]
-            addresses = np.array([array.ctypes.data for array in prepared], np.int64).view(
-                _Addresses
-            )
+            addresses = _Addresses(len(prepared), np.int64)
+            addresses[:] = list(map(address_of, prepared))
             addresses.arrays = prepared
             return addresses
 
@@ -123,7 +143,7 @@ class CpuProgram:
             )
         assert self._weight
         key = schedule.preparation, problem.types, taps
-        make = taps_preparer(taps, self._weight, schedule, self._available)
+        make = taps_preparer(taps, self._weight, schedule)
 
         def prepare(weight: Array, bias: Any, shared: _Shared) -> Any:
             ready = shared.get(key) if shared else None

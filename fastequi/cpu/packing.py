@@ -121,14 +121,19 @@ def view_packer(
 
 
 def preparer(
-    panels: Panels, available: int, spare_bytes: int, work: jobs.Work
+    panels: Panels,
+    available: int,
+    spare_bytes: int,
+    work: jobs.Work,
+    source: pack.Source | None = None,
 ) -> Callable[[Array, Array], Array]:
     """Like `packer`, and then `work` fills the spare bytes from the packed weights."""
-    packed, (run, *_) = packer(panels, available, spare_bytes), jobs.launcher(work)
+    packed, (run, *_) = packer(panels, available, spare_bytes, source), jobs.launcher(work)
 
     def prepare(weight: Array, bias: Array) -> Array:
         prepared = packed(weight, bias)
         run(prepared, prepared, prepared)
         return prepared
 
+    prepare.reading = functools.partial(preparer, panels, available, spare_bytes, work)  # type: ignore[attr-defined]
     return prepare

@@ -1,85 +1,70 @@
-"""Gather the taps of a weight that one piece of a transposed convolution uses."""
+"""Pack the taps of a weight that one piece of a transposed convolution uses."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, c_strides
+from ..arrays import Array
 from ..gradients.program import Taps
-from ..kernels.cpu import target
-from ..kernels.cpu.blocks import Extent, Grid
+from ..kernels.cpu import pack
 from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.gather import Places, gather
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.regroup import Regroup, Strides, regroup
-from ..problem import Problem, Spec
+from ..problem import Spec
 from ..schedule import Schedule
-from ..weights import real_weights
-from . import jobs
-from .blocking import ceil_div, round_up
+from ..weights import real_bias, real_weights
 from .packing import view_packer
-from .staging import copier
+from .staging import formats
 
-_TASK_VALUES = 8192
-_NUMPY_VALUES = 2048  # NumPy gathers as few as these sooner than a job does
+Prepare = Callable[[Array, Array | None], Any]
 
 
-def taps_preparer(
-    taps: Taps, weight: Spec, schedule: Schedule, available: int
-) -> Callable[[Array, Array | None], Any]:
+def taps_preparer(taps: Taps, weight: Spec, schedule: Schedule) -> Prepare:
     """`schedule.prepare` for some taps of weights with this shape, type and strides."""
-    problem = schedule.problem
-    start, shape, strides = taps.view(weight, problem.groups)
-    lowest = start + sum(
-        min(0, (n - 1) * step) for n, step in zip(shape[3:], strides[3:], strict=True)
-    )
-    if lowest == 0 and (in_place := view_packer(schedule, weight.dtype, shape, strides)):
-        return in_place
-    gather = _gatherer(taps, weight, problem, available)
-    return lambda array, bias: schedule.prepare(*real_weights(problem, gather(array), bias))
-
-
-def _gatherer(
-    taps: Taps, weight: Spec, problem: Problem, available: int
-) -> Callable[[Array], Array]:
-    """`taps.of`, made quick for weights with this shape, type and strides."""
-    count, precision = math.prod(weight.shape), problem.types.precision
-    if count <= _NUMPY_VALUES:
-        indices = np.ascontiguousarray(
-            taps.of(np.arange(count).reshape(weight.shape), problem.groups)
+    problem, phases = schedule.problem, len(taps.shifts)
+    prepare = _in_place(taps, weight, schedule) or (
+        lambda array, bias: schedule.prepare(
+            *real_weights(problem, taps.of(array, problem.groups), bias)
         )
-        return lambda array: array.take(indices)
-    if weight.dtype.kind == "c":
-        return lambda array: taps.of(array, problem.groups)
+    )
+    if phases == 1 or not problem.bias_per_channel:
+        return prepare
+    return lambda array, bias: prepare(array, bias.repeat(phases))  # type: ignore[union-attr]
 
-    start, shape, strides = taps.view(weight, problem.groups)
-    (groups, outputs), size = shape[:2], precision.itemsize
-    cells = np.add.outer(
-        *(np.arange(n) * step for n, step in zip(shape[3:], strides[3:], strict=True))
-    ).ravel()
-    lanes, apart = np.divmod(cells - cells.min(), size)
-    picks: tuple[int, ...] = ()
-    if (
-        weight.dtype == precision
-        and not apart.any()
-        and 0 < lanes.max() < target.lanes(size) >= len(lanes)
-        and target.FREE_MASKS
-    ):
-        start, picks = start + int(cells.min()), tuple(lanes.tolist())
-    # Neighbouring outputs share the source's cache lines.
-    block = round_up(ceil_div(_TASK_VALUES, math.prod(shape[2:])), 16)
-    grid = Grid(Extent(outputs, 1, groups, 1, 1), Extent(block, 1, ceil_div(block, outputs), 1, 1))
-    here, there = (Strides(side[0], Axes(*side[1:])) for side in (strides, c_strides(shape, size)))
-    details = Regroup(grid, Axes(*shape[1:]), start, here, there, copier(weight.dtype, precision))
-    blocking = jobs.spread(math.prod(map(ceil_div, *grid)), math.prod(shape) / 2, available)
-    work = jobs.Work(regroup(size, picks), details, Tables(), blocking)
-    run, *_ = jobs.launcher(work)
-    result = (groups * outputs, *shape[2:])[-len(weight.shape) :]
 
-    def gather(array: Array, _keep_alive: Tables = work.tables) -> Array:
-        gathered = np.empty(result, precision)
-        run(array, array, gathered)
-        return gathered
+def _in_place(taps: Taps, weight: Spec, schedule: Schedule) -> Prepare | None:
+    """Pack the taps from where they lie, with no copy of them between."""
+    problem = schedule.problem
+    if problem.types.is_complex or not hasattr(schedule.prepare, "reading"):
+        return None
+    start, (_, channels, inputs, *kernel), strides = taps.view(weight, problem.groups)
+    groups, between, input_stride, *steps = strides
+    cells = np.add.outer(*(np.arange(n) * step for n, step in zip(kernel, steps, strict=True)))
+    shifts = np.array(taps.shifts) @ np.array(weight.strides)[-2:]
+    outputs = start + np.add.outer(np.arange(channels) * between, shifts).ravel()
+    spacings = np.unique(np.diff(outputs)).tolist() or [groups]
+    if len(spacings) == 1 and outputs[0] + cells.min() == 0:
+        shape = problem.groups, len(outputs), inputs, *kernel
+        strides = groups, spacings[0], input_stride, *steps
+        if evenly := view_packer(schedule, weight.dtype, shape, strides):
+            return evenly
 
-    return gather
+    tables = Tables()
+    places = Places(
+        tables.add(np.add.outer(np.arange(problem.groups) * groups, outputs)),
+        len(outputs),
+        inputs,
+        input_stride,
+        tables.add(cells),
+        cells.size,
+        spacings == [weight.dtype.itemsize],
+    )
+    routine = gather(*formats(weight.dtype, problem.types.precision, problem.sum_type))
+    source = pack.Source(1, Axes(0, 0, 0, 0), False, routine, tables.add(places))
+    packer = schedule.prepare.reading(source)
+
+    def prepare(array: Array, bias: Array | None, _keep_alive: Tables = tables) -> Any:
+        return packer(array, real_bias(problem, bias))
+
+    return prepare

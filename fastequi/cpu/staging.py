@@ -1,6 +1,7 @@
 """Lay out a block's padded input in scratch, and plan the way of its sums to the output."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -97,10 +98,14 @@ def cache_penalty(scratch_bytes: int) -> float:
     return 1 + min(1, math.log(max(1, scratch_bytes / L1_BYTES), L2_BYTES / L1_BYTES))
 
 
+def formats(*dtypes: DType) -> list[str]:
+    """The formats that a value passes through, without repeats."""
+    return [form for form, _ in itertools.groupby(map(format_of, dtypes))]
+
+
 def copier(*dtypes: DType) -> int:
     """The routine that copies from the first type to the last, rounding to those between."""
-    forms = [format_of(dtype) for dtype in dtypes]
-    forms = [form for form, after in zip(forms, [*forms[1:], ""], strict=True) if form != after]
+    forms = formats(*dtypes)
     widest = max(4, *(int(form[2:]) for form in forms))
     return copy.copy(target.lanes(widest), *forms)
 

@@ -7,6 +7,7 @@ from ..kernels.cpu import target
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.finish import finish
+from ..kernels.cpu.interleave import MOST_ZIPPED
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, VECTOR_BYTES
@@ -24,8 +25,8 @@ def can_weave(weave: Weave) -> bool:
     return (
         problem.inputs == problem.outputs == 1
         and problem.area <= _LARGEST_AREA
-        and len(weave.rows) == problem.rows.stride <= 2
-        and len(weave.columns) == problem.columns.stride == 2
+        and len(weave.rows) == problem.rows.stride
+        and 1 < len(weave.columns) == problem.columns.stride <= MOST_ZIPPED
         and problem.out.dtype == types.rounded == types.precision
         and problem.out.strides.columns == types.precision.itemsize
     )

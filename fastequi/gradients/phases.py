@@ -28,6 +28,34 @@ class Weave(NamedTuple):
     columns: list[Phase]
 
 
+class Family(NamedTuple):
+    """Phases that one convolution makes as its channels, over a window that serves them all."""
+
+    slide: Slide
+    phases: tuple[Phase, ...]
+
+    @property
+    def tap_shifts(self) -> list[int]:
+        return [phase.taps.start - self.phases[0].taps.start for phase in self.phases]
+
+    def lead(self, phase: Phase) -> int:
+        """The outputs of the window that come before a phase's first."""
+        return self.slide.before - phase.slide.before
+
+
+def families(phases: list[Phase]) -> list[Family]:
+    """Join the phases that have equally many taps. An axis has two such counts at most."""
+    result = []
+    for taps in dict.fromkeys(phase.slide.taps for phase in phases):
+        members = tuple(phase for phase in phases if phase.slide.taps == taps)
+        slides = [phase.slide for phase in members]
+        head = max(slides, key=lambda slide: slide.before)
+        outputs = max(head.before - slide.before + slide.outputs for slide in slides)
+        slide = window(head.size, -head.before, outputs, taps, 1, head.dilation, head.mode)
+        result.append(Family(slide, members))
+    return result
+
+
 def drawn_in(slide: Slide, values: int) -> Slide:
     """A slide that reads the same cells, with no taps needlessly far out in the padding."""
     size, travel = slide.size, (values - 1) * slide.stride

@@ -25,6 +25,8 @@ class Taps(NamedTuple):
 
     rows: range
     columns: range
+    # Each shift of those rows and columns gives every output channel one more after it.
+    shifts: tuple[tuple[int, int], ...] = ((0, 0),)
 
     def view(self, weight: Any, groups: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
         """The offset, shape and strides of (groups, outputs, inputs, rows, columns) in `weight`."""
@@ -41,10 +43,11 @@ class Taps(NamedTuple):
 
     def of(self, weight: Array, groups: int) -> Array:
         """The same as a weight of its own, for a plain convolution."""
-        part = weight[..., self.rows, :][..., self.columns]
-        if part.ndim == 2:
-            return part
-        part = part.reshape(groups, -1, *part.shape[1:]).swapaxes(1, 2)
+        rows, columns = np.array(self.shifts).T[:, :, None, None]
+        part = weight[..., rows + np.array(self.rows)[:, None], columns + np.array(self.columns)]
+        if weight.ndim == 2:
+            return part[0] if len(part) == 1 else np.tile(part[:, None], (groups, 1, 1, 1))
+        part = part.reshape(groups, len(weight) // groups, -1, *part.shape[3:]).swapaxes(1, 2)
         return part.reshape(-1, *part.shape[2:])
 
 

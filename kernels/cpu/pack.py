@@ -8,10 +8,11 @@ with too few channels repeats them.
 
 from typing import Any, NamedTuple
 
-from ..trace import FLOATS, Cell, Value, constant, fma, loop, minimum, when
+from ..trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, when
 from . import target
 from .compiler import traced_routine
 from .copy import Axes, Copy
+from .gather import Gather
 from .launch import Task
 from .memory import any_lane, load, store
 from .records import call_routine, load_record
@@ -30,6 +31,8 @@ class Source(NamedTuple):
     runs: int
     strides: Axes  # between groups, runs, taps and output channels; 0 where a kernel is shared
     turned: int  # whether each run is packed backwards
+    gather: int = 0  # a routine that finds the taps instead, if they are not evenly spaced
+    places: int = 0
 
 
 class Packing(NamedTuple):
@@ -66,7 +69,7 @@ def pack(task: Any, size: int) -> None:
     channel, row_bytes = group * p.outputs + panel * p.width, p.width * size
     panel_bytes = (p.taps + 1) * row_bytes
     first = first_panel(task.out) + (group * panels + panel) * panel_bytes
-    (runs, strides, turned), group_bytes = p.source, panels * panel_bytes
+    (runs, strides, turned, gather, places), group_bytes = p.source, panels * panel_bytes
     run = p.taps // runs
     packed = Axes(group_bytes, run * row_bytes, (1 - 2 * turned) * row_bytes, size)
     weight = task.x + group * strides[0] + panel * p.width * strides[3]
@@ -77,7 +80,16 @@ def pack(task: Any, size: int) -> None:
     for lane in loop(0, p.width, channels):
         to, count = first + lane * size, minimum(channels, p.width - lane)
         top, last = to + turned * (run - 1) * row_bytes, to + p.taps * row_bytes
-        call_routine(p.convert, Copy(Axes(groups, runs, run, count), weight, strides, top, packed))
+        for gathers in branches(gather.differs(0)):
+            if gathers:
+                call_routine(
+                    gather,
+                    Gather(places, task.x, channel, count, groups, to, group_bytes, row_bytes),
+                )
+            else:
+                call_routine(
+                    p.convert, Copy(Axes(groups, runs, run, count), weight, strides, top, packed)
+                )
         call_routine(p.convert, Copy(Axes(groups, 1, 1, count), *biases, last, packed))
     for index in loop(0, groups * p.flags_nonfinite):
         start = first + index * group_bytes

@@ -3,12 +3,15 @@
 The jobs advance in step, so what one has brought into the cache is still there for the next.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba.core import types
+
 from ..trace import loop, when
-from .compiler import traced_routine
+from .compiler import entry_point, traced_routine
 from .launch import MEMO_BYTES, Job, Task
-from .records import call_routine, load_record, store_record
+from .records import array_data, call_routine, load_record, store_record
 from .target import LINE_BYTES
 
 
@@ -22,6 +25,15 @@ class Members(NamedTuple):
     members: int
     member_count: int
     tasks: int
+
+
+def _address(array: Any) -> Any:
+    return types.int64(array)
+
+
+def address_reader() -> Callable[[Any], int]:
+    """`array.ctypes.data` in a tenth of the time."""
+    return entry_point(_address, types.int64(array_data))
 
 
 @traced_routine(Task)

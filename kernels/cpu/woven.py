@@ -1,18 +1,21 @@
-"""A depthwise transposed convolution of stride two: all phases at once, woven in registers.
+"""A depthwise transposed convolution of a small stride: all phases at once, woven in registers.
 
 Made apart, each phase would store every other value of a row, which no vector unit does quickly.
 Each output is the same chain of multiply-adds as it is then.
 """
 
 import functools
+import itertools
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ..trace import FLOATS, Value, constant, fma, loop, minimum, shuffle, when
+from ..trace import FLOATS, Value, constant, fma, loop, minimum, when
 from . import target
 from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes, offset
 from .finish import Finish
+from .interleave import zipped
 from .launch import Task
 from .memory import broadcast, load, store
 from .pack import first_panel
@@ -45,10 +48,10 @@ def woven(task: Any, size: int, down: Phases, along: Phases) -> None:
     start, shape = Axes(*at[1:]), Axes(*block[1:])
     call_routine(job.stage, Stage(job.staging, task.x, task.scratch, start, shape, 0))
 
-    start = start._replace(rows=at.rows * len(down), columns=at.columns * 2)
+    start = start._replace(rows=at.rows * len(down), columns=at.columns * len(along))
     shape = shape._replace(
         rows=minimum(block.rows * len(down), job.rows - start.rows),
-        columns=minimum(block.columns * 2, job.columns - start.columns),
+        columns=minimum(block.columns * len(along), job.columns - start.columns),
     )
     corner = task.out + offset(start, job.out)
 
@@ -65,13 +68,12 @@ def woven(task: Any, size: int, down: Phases, along: Phases) -> None:
                     total = fma(cell(row + i, j), weight, total)
             return total + broadcast(kernel + height * width * size, real, lanes)
 
-        pairs = [[phase(row, us, vs) for vs in along] for row in range(STRIP_ROWS) for us in down]
-        for row, (even, odd) in enumerate(pairs):
-            with when(rows > row):
-                for first in (0, lanes):
-                    picks = [lane // 2 + lane % 2 * lanes for lane in range(first, first + lanes)]
-                    to = out + row * job.out.rows + first * size
-                    store(to, shuffle(even, odd, picks), columns - first)
+        with ExitStack() as nested:
+            for row, (step, us) in enumerate(itertools.product(range(STRIP_ROWS), down)):
+                nested.enter_context(when(rows > row))
+                for part, values in enumerate(zipped([phase(step, us, vs) for vs in along])):
+                    to = out + row * job.out.rows + part * lanes * size
+                    store(to, values, columns - part * lanes)
 
     for image in loop(0, block.images):
         for group in loop(0, block.groups):
@@ -79,7 +81,7 @@ def woven(task: Any, size: int, down: Phases, along: Phases) -> None:
             for row in loop(0, block.rows, STRIP_ROWS):
                 for column in loop(0, block.columns, lanes):
                     y = task.scratch + offset((image, group, row, column), job.staged)
-                    place = image, group, row * len(down), column * 2
+                    place = image, group, row * len(down), column * len(along)
                     left: Any = shape.rows - place[2], shape.columns - place[3]
                     tile(y, kernel, corner + offset(place, job.out), *left)
     call_routine(job.finish, Finish(job.finishing, corner, task.out, start, shape))
