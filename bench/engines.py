@@ -8,6 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,8 @@ def _reference(work: Workload, weight: Array, bias: Array | None) -> Run:
     return lambda x: fastequi.reference.conv2d(x, weight, bias, **work.options)
 
 
-def _torch(work: Workload, weight: Array, bias: Array | None) -> Run:
+def torch_function(work: Workload, weight: Array, bias: Array | None) -> Callable[[Any], Any]:
+    """Of a tensor, whose shape is (N, C, H, W) in both layouts."""
     import torch
     from torch.nn import functional
 
@@ -66,16 +68,22 @@ def _torch(work: Workload, weight: Array, bias: Array | None) -> Run:
         activate = functools.partial(activate, inplace=True)
     converts = work.out_dtype != work.dtype
 
-    def run(x: Array) -> Array:
-        y = torch.from_numpy(work.to_nchw(x))
+    def run(y: Any) -> Any:
         if converts:
             y = y.to(kernel.dtype)
         if not pads_itself:
             y = functional.pad(y, (columns, columns, rows, rows), work.mode)
         y = functional.conv2d(y, kernel, offsets, *geometry)
-        return work.from_nchw((activate(y) if activate else y).numpy())
+        return activate(y) if activate else y
 
     return run
+
+
+def _torch(work: Workload, weight: Array, bias: Array | None) -> Run:
+    from torch import from_numpy
+
+    run = torch_function(work, weight, bias)
+    return lambda x: work.from_nchw(run(from_numpy(work.to_nchw(x))).numpy())
 
 
 def _onnx_model(work: Workload, weight: Array, bias: Array | None, transposes: bool) -> bytes:

@@ -116,7 +116,8 @@ def map_windows(
         list(_window_parts(chunks[2], slides[0])),
         list(_window_parts(chunks[3], slides[1])),
     )
-    token = tokenize(function, x, slides, layout, dtype, group_inputs, group_outputs)
+    # As text, since Dask would pickle each of these several times.
+    token = tokenize(function, x.name, repr((slides, layout, dtype, group_inputs, group_outputs)))
     name, halo, shared = f"{name}-{token}", f"halo-{token}", f"function-{token}"
     graph: dict[Any, Any] = {shared: DataNode(shared, function)}  # weights travel once a worker
     edges: dict[tuple[int, ...], list[Any]] = defaultdict(list)  # what to cut from each chunk
