@@ -49,7 +49,7 @@ class _Axis(NamedTuple):
     target: Value
 
 
-def _swap_if(condition: Value, a: _Axis, b: _Axis) -> tuple[_Axis, _Axis]:
+def swap_if(condition: Value, a: _Axis, b: _Axis) -> tuple[_Axis, _Axis]:
     def choose(chosen: _Axis, otherwise: _Axis) -> _Axis:
         return _Axis(*(select(condition, *pair) for pair in zip(chosen, otherwise, strict=True)))
 
@@ -61,7 +61,7 @@ def arranged(shape: Axes, source: Axes, target: Axes) -> list[_Axis]:
     axes = [_Axis(*fields) for fields in zip(shape, source, target, strict=True)]  # type: ignore[arg-type]
     axes = [a._replace(target=select(a.length.equals(1), 2**62, a.target)) for a in axes]
     for i, j in ((0, 1), (2, 3), (0, 2), (1, 3), (1, 2)):
-        axes[i], axes[j] = _swap_if(abs(axes[i].target) < abs(axes[j].target), axes[i], axes[j])
+        axes[i], axes[j] = swap_if(abs(axes[i].target) < abs(axes[j].target), axes[i], axes[j])
     for i in (2, 1):
         outer, inner = axes[i], axes[3]
         joins = outer.source.equals(inner.length * inner.source)
@@ -88,19 +88,22 @@ def vectors(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
         yield whole, count - whole
 
 
-def load_every(step: int, address: Value, form: str, lanes: int, count: Value | None) -> Value:
-    """A vector of every `step`th value, reading nothing after the last one."""
+def load_every(
+    step: int, address: Value, form: str, lanes: int, count: Value | None, group: int = 1
+) -> Value:
+    """A vector of every `step`th value or `group` of values, reading nothing after the last one."""
     element, size = stored_type(form), int(form[2:])
     if step == 0:
         return broadcast(address, element, lanes)
     if step == 1:
         return load(address, element, lanes, count)
-    starts = [min(part * lanes, (lanes - 1) * step + 1 - lanes) for part in range(step)]
+    wanted = [lane + lane // group * group * (step - 1) for lane in range(lanes)]
+    span = wanted[lanes - lanes % group - 1] + 1
     gathered = None
-    for start in starts:
-        reach = None if count is None else (count - 1) * step + 1 - start
+    for start in (min(first, span - lanes) for first in range(0, span, lanes)):
+        reach = None if count is None else (count - group) * step + group - start
         part = load(address + start * size, element, lanes, reach)
-        places = [lane * step - start for lane in range(lanes)]
+        places = [place - start for place in wanted]
         picks = [lanes + at if 0 <= at < lanes else lane for lane, at in enumerate(places)]
         gathered = shuffle(part if gathered is None else gathered, part, picks)
     assert gathered is not None
@@ -155,7 +158,7 @@ def copy(block: Any, lanes: int, *forms: str) -> None:
     with when(~done):
         for at in (0, 1):
             closer = outer[at].source.equals(size_in) & (outer[at].length > 1)
-            outer[at], outer[2] = _swap_if(closer, outer[at], outer[2])
+            outer[at], outer[2] = swap_if(closer, outer[at], outer[2])
         filled = minimum(outer[2].length, lanes) * minimum(inner.length, lanes) >= 2 * lanes
         for transposes in branches(contiguous & outer[2].source.equals(size_in) & filled):
             if transposes:
