@@ -1,6 +1,5 @@
 """Plan the local pools."""
 
-import math
 from typing import Any
 
 from ..dtypes import format_of
@@ -10,12 +9,14 @@ from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
-from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
+from ..kernels.cpu.target import LINE_BYTES
 from ..problem import Problem, View
 from ..schedule import Schedule
 from . import jobs, staging
 from .blocking import Cost, choose_blocks, round_up
 from .channelwise import whole_of
+
+_LONGEST_STEP = 4
 
 
 def _strides(shape: Axes, size: int, interleaved: bool) -> Axes:
@@ -30,17 +31,21 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
     rows, columns = slides
     work, parts = types.precision, 1 + types.is_complex
     size, lanes = work.itemsize, pool.fold_lanes(work.itemsize)
-    few_channels = x.shape.channels * parts * 2 <= lanes and columns.stride > 1
-    interleaved = x.is_interleaved and not few_channels
+    interleaved, channels = x.is_interleaved, x.shape.channels * parts
+    # A vector takes every `step`th cell of a row, or every such pixel if several fit in it.
+    group = channels if interleaved else 1
+    is_stepped = 1 < columns.stride <= _LONGEST_STEP and 2 * group <= lanes
+    step, group = (columns.stride, group) if is_stepped else (1, 1)
 
     def is_ready(array: View) -> bool:
         fastest = array.strides.channels if interleaved else array.strides.columns
-        return array.dtype == work and fastest == size
+        is_tight = group == 1 or array.strides.columns == group * size
+        return array.dtype == work and fastest == size and is_tight
 
     reads_x, writes_out = is_ready(x) and parts == 1, is_ready(out)
     is_padded = any(slide.before + slide.after for slide in slides)
     # A tap costs a load for each cell that it steps over, unless channels fill the lanes.
-    gather = 1 if interleaved else columns.stride if columns.stride <= 3 else lanes
+    gather = step if is_stepped or interleaved or columns.stride == 1 else lanes
     one_pass, two_passes = problem.area * gather, (rows.taps + 3) * columns.stride
     two_passes += columns.taps * gather
     by_column = two_passes < one_pass
@@ -61,14 +66,14 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
         _, shapes, _, ends = layout(block)
         passes = [staging.copy_cycles(shape, size, interleaved, False) for shape in shapes]
         cycles = passes[0] * (1 + uses[0]) + passes[2] * (min(one_pass, two_passes) / 3 + uses[2])
-        spill = math.log(max(1, ends[-1] / L1_BYTES), L2_BYTES / L1_BYTES)
-        return Cost(cycles * (1 + min(spill, 1) / 2), ends[-1])
+        return Cost(cycles * (1 + staging.cache_penalty(ends[-1])) / 2, ends[-1])
 
     uses = is_padded or not reads_x, by_column, not writes_out
     whole = whole_of(out.shape)._replace(groups=out.shape.channels * parts)
     grain = Extent(1, 1, 4 * lanes, 1, 1) if interleaved else Extent(1, 1, parts, 1, 4 * lanes)
     blocking, tables = choose_blocks(whole, grain, cost, available), Tables()
     lines, _, (staged, by_columns, results), ends = layout(blocking.block)
+    form, averages = format_of(work), operation == "average"
     details = pool.Pooling(
         Grid(whole, blocking.block),
         pool.Motion(rows.size, rows.taps, rows.stride, rows.before),
@@ -78,7 +83,9 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
         stage(),
         staging.staging(tables, x, slides, lines, staged, types, work),
         staged,
-        pool.fold(format_of(work), operation == "average"),
+        pool.fold(form, averages, 1, 1) if by_column else 0,
+        pool.fold(form, averages, step, group),
+        group > 1,
         ends[0] * by_column,
         by_columns,
         0 if writes_out else ends[1],

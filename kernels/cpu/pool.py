@@ -4,18 +4,19 @@ from typing import Any, NamedTuple
 
 from ..formats import stored_type
 from ..reductions import fold_window
-from ..trace import Cell, Value, constant, select, when
+from ..trace import Cell, Value, branches, constant, loop, minimum, select, shuffle, splat, when
 from . import target
 from .blocks import Grid, locate
 from .compiler import traced_routine
-from .copy import Axes, Copy, arranged, load_every, offset, vectors, walk
+from .copy import Axes, Copy, arranged, load_every, offset, swap_if, walk
 from .finish import Finish
 from .launch import Task
 from .memory import store
 from .records import call_routine, load_record
 from .stage import Stage
 
-_VECTOR_STEPS = (1, 2, 3)
+_ABREAST = 4
+_Place = tuple[Value, Value]  # the addresses of a window and of its result
 
 
 class Taps(NamedTuple):
@@ -48,7 +49,9 @@ class Pooling(NamedTuple):
     stage: int
     staging: int
     staged: Axes
-    fold: int
+    fold_down: int
+    fold_across: int
+    by_pixel: int  # whether `fold_across` takes a row's columns and channels as one axis
     column_offset: int  # where in scratch each column's result waits; 0 to fold in one pass
     column_strides: Axes
     result_offset: int  # where in scratch results wait for `finish`; 0 if they are made in `out`
@@ -61,36 +64,70 @@ def fold_lanes(size: int) -> int:
     return min(32, target.lanes(size))
 
 
+def _joined(parts: list[Value]) -> Value:
+    """Values of one type, end to end."""
+    if not parts[0].is_vector:
+        parts = [shuffle(twice, twice, [0]) for twice in (splat(part, 2) for part in parts)]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(first, second, range(2 * first.lanes)) for first, second in pairs]
+    return parts[0]
+
+
 @traced_routine(Fold)
-def fold(job: Any, form: str, averages: bool) -> None:
-    """target = the fold of source[down, across], with the target's fastest axis in the lanes."""
+def fold(job: Any, form: str, averages: bool, step: int, group: int) -> None:
+    """target = the fold of source[down, across], with the target's fastest axis in the lanes.
+
+    Along that axis, vectors take every `step`th `group` of values: a pixel with few channels.
+    """
     block, size = job.block, int(form[2:])
 
-    def window(first: Value, step: int, lanes: int, count: Value | None) -> Value:
+    def windows(places: list[_Place], lanes: int, count: Value | None) -> None:
+        """A fold is one chain, so several vectors go through it side by side."""
+
         def read(row: Value, column: Value) -> Value:
-            address = first + column * job.across.step + row * job.down.step
-            return load_every(step, address, form, lanes, count)
+            tap = column * job.across.step + row * job.down.step
+            every = step if lanes > 1 else 1
+            parts = [load_every(every, at + tap, form, lanes, count, group) for at, _ in places]
+            return _joined(parts)
 
         result = Cell(fold_window(read, job.down.cells, job.across.cells, form, averages))
         if averages:
             with when(job.divisor > 1):
                 result.value /= job.divisor.cast("sitofp", stored_type(form))
-        return result.value
+        kept = constant(lanes - lanes % group) if count is None and lanes % group else count
+        for n, (_, to) in enumerate(places):
+            store(to, shuffle(result.value, result.value, range(n * lanes, (n + 1) * lanes)), kept)
 
-    *outer, inner = axes = arranged(block.shape, block.source_strides, block.target_strides)
-    lanes, done = fold_lanes(size), constant(0).equals(1)
-    for step in _VECTOR_STEPS:
-        fits = inner.target.equals(size) & inner.source.equals(step * size)
-        done |= fits
-        with when(fits):
-            for source, to in walk(outer, block.source, block.target):
-                for i, count in vectors(inner.length, lanes):
-                    store(
-                        to + i * size, window(source + i * step * size, step, lanes, count), count
-                    )
-    with when(~done):
-        for source, to in walk(axes, block.source, block.target):
-            store(to, window(source, 1, 1, None))
+    def sweep(lanes: int) -> None:
+        """Abreast along each line while that lasts, then the ends of several lines abreast."""
+        used = lanes - lanes % group
+        whole = inner.length - inner.length % (_ABREAST * used)
+        for corner in walk(outer, block.source, block.target):
+            for first in loop(0, lines.length, _ABREAST):
+                stop = minimum(first + _ABREAST, lines.length)
+                for line in loop(first, select(whole > 0, stop, 0)):
+                    start = _along(corner, lines, line)
+                    for i in loop(0, whole, _ABREAST * used):
+                        places = [_along(start, inner, i + n * used) for n in range(_ABREAST)]
+                        windows(places, lanes, None)
+                ends = [
+                    _along(corner, lines, minimum(first + n, stop - 1)) for n in range(_ABREAST)
+                ]
+                for i in loop(whole, inner.length, used):
+                    count = minimum(inner.length - i, used) if lanes > 1 else None
+                    windows([_along(end, inner, i) for end in ends], lanes, count)
+
+    *outer, lines, inner = arranged(block.shape, block.source_strides, block.target_strides)
+    for n in (1, 0):  # merging axes leaves some of length 1
+        outer[n], lines = swap_if(lines.length.equals(1), outer[n], lines)
+    fits = inner.target.equals(size) & inner.source.equals(step * size)
+    for is_vector in branches(fits) if group == 1 else [True]:
+        sweep(fold_lanes(size) if is_vector else 1)
+
+
+def _along(place: _Place, axis: Any, cells: Value) -> _Place:
+    return place[0] + cells * axis.source, place[1] + cells * axis.target
 
 
 def locate_axes(grid: Any, number: Value) -> tuple[Any, Any]:
@@ -132,7 +169,7 @@ def pool(task: Any) -> None:
     with when(by_column):
         wide = shape._replace(columns=width)
         block = Copy(wide, source, steps, column_results, job.column_strides)
-        call_routine(job.fold, Fold(block, down, Taps(1, 0), 1))
+        call_routine(job.fold_down, Fold(block, down, Taps(1, 0), 1))
     source = select(by_column, column_results, source)
     steps = choose(by_column, job.column_strides, steps)
     down = down._replace(cells=select(by_column, 1, down.cells))
@@ -141,7 +178,14 @@ def pool(task: Any) -> None:
     result: Any = select(waits, task.scratch + job.result_offset, in_out)
     across = Taps(columns.taps, steps.columns)
     steps = steps._replace(columns=steps.columns * columns.stride)
-    block = Copy(shape, source, steps, result, job.result_strides)
-    call_routine(job.fold, Fold(block, down, across, rows.taps * columns.taps))
+    by_pixel, strides = job.by_pixel > 0, job.result_strides
+    block = Copy(
+        choose(by_pixel, shape._replace(channels=1, columns=shape.channels * shape.columns), shape),
+        source,
+        choose(by_pixel, steps._replace(columns=steps.channels * columns.stride), steps),
+        result,
+        choose(by_pixel, strides._replace(columns=strides.channels), strides),
+    )
+    call_routine(job.fold_across, Fold(block, down, across, rows.taps * columns.taps))
     with when(waits):
         call_routine(job.finish, Finish(job.finishing, result, task.out, at, shape))
