@@ -91,11 +91,11 @@ def _numpy_downsample(call: Call, x: Array) -> Timed:
 
 def _upsample(call: Call, y: Any, zeros: Callable[[Any], Any]) -> Timed:
     shape = *call.x[:2], *(side * call.stride for side in call.x[2:])
-    phases, stride = call.phases().tolist(), call.stride
+    phases, stride = call.phases(), call.stride
 
     def run() -> Any:
         x = zeros(shape)
-        for n, (row, column) in enumerate(phases):
+        for n, (row, column) in enumerate(phases.tolist()):
             x[n, :, row::stride, column::stride] = y[n]
         return x
 

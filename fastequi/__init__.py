@@ -19,7 +19,8 @@ if TYPE_CHECKING:
         global_max_pool2d,
         max_pool2d,
     )
-    from .equivariance.sampling import polyphase_downsample2d, polyphase_upsample2d, translate
+    from .equivariance.sampling import polyphase_downsample2d, polyphase_upsample2d
+    from .equivariance.translation import translate
     from .gradients.calls import conv2d_weight_grad, conv_transpose2d
 
 __version__ = "0.1.0"
@@ -50,6 +51,7 @@ _LATER = (
     ".gradients.calls",
     ".equivariance.pooling",
     ".equivariance.sampling",
+    ".equivariance.translation",
     ".equivariance.local",
     ".equivariance.check",
 )

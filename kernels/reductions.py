@@ -54,12 +54,20 @@ def _mirrored(bits: Value) -> Value:
     return bits ^ ((bits >> (8 * size - 1)) & ~lowest(size))
 
 
+def _negative_nans(bits: Value) -> int:
+    """How many bit patterns lie below that of minus infinity, once mirrored."""
+    return 2 ** (_MANTISSA if size_of(bits.element) == 8 else 23) - 1
+
+
 def _rank(value: Value, signed: bool) -> Value:
-    """A signed integer that sorts as `value` does, with -0 below +0 and NaN above all."""
-    sign = lowest(size_of(value.element))
+    """A signed integer that sorts as `value` does, with -0 below +0 and every NaN above all."""
     if not value.is_float:
-        return value if signed else value ^ sign
-    return select(value.equals(value), _mirrored(value.bits()), ~sign)
+        return value if signed else value ^ lowest(size_of(value.element))
+    return _mirrored(value.bits()) - _negative_nans(value)  # which wraps those round to the top
+
+
+def _canonical(value: Value) -> Value:
+    return select(value.equals(value), value, float("nan"))
 
 
 def _power_of_two(exponent: Value) -> Value:
@@ -96,13 +104,11 @@ class Reduction(NamedTuple):
             return [value.bits(), value.bits() ^ lowest(size_of(value.element))]
         return [_rank(value, self.form[1] == "i")]
 
-    def _magnitudes(self, peaks: Sequence[Value]) -> list[Value]:
-        narrow = (maximum(peak, 0).cast("trunc", self.peak_type) for peak in peaks)
-        return [peak.as_float().cast("fpext", F64) for peak in narrow]
+    def _magnitude(self, peak: Value) -> Value:
+        return maximum(peak, 0).cast("trunc", self.peak_type).as_float().cast("fpext", F64)
 
     def _exponent(self, peaks: Sequence[Value]) -> Value:
-        above, below = self._magnitudes(peaks)
-        biased = maximum(above.bits(), below.bits()) >> _MANTISSA
+        biased = self._magnitude(maximum(*peaks)).bits() >> _MANTISSA
         return minimum(maximum(biased - _BIAS, 1 - _BIAS), _BIAS - 1)
 
     def scale(self, peaks: Sequence[Value]) -> Value:
@@ -126,8 +132,9 @@ class Reduction(NamedTuple):
         """The maximum in the values' own format, or a mean in float64."""
         if not self.has_sums:
             key = state[0].cast("trunc", self.peak_type)
-            is_float, signed = self.form[1] == "f", self.form[1] == "i"
-            return _mirrored(key).as_float() if is_float else _rank(key, signed)
+            if self.form[1] != "f":
+                return _rank(key, self.form[1] == "i")
+            return _canonical(_mirrored(key + _negative_nans(key)).as_float())
 
         peaks, squares = state[:2], self.name == "global rms"
         coarse = state[2] - area * _rounder(bits).bits()  # which undoes any wrapping
@@ -140,7 +147,6 @@ class Reduction(NamedTuple):
         scaled = (whole + fma(fine, step, remainder) / divisor) * step
         finite = llvm("sqrt", scaled) if squares else scaled
         finite *= _power_of_two(self._exponent(peaks))
-        above, below = self._magnitudes(peaks)
-        unbounded = above + below if squares else above - below
-        unbounded = select(unbounded.equals(unbounded), unbounded, float("nan"))
+        above, below = map(self._magnitude, peaks)
+        unbounded = _canonical(above + below if squares else above - below)
         return select((above < float("inf")) & (below < float("inf")), finite, unbounded)

@@ -114,6 +114,15 @@ def test_global_pools_give_the_same_bits_in_any_order(shape, dtype):
             assert in_layout(fe.global_max_pool2d, other, layout).tobytes() == largest.tobytes()
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("shape", [(2, 1, 3, 3), (2, 3, 50, 70), (2, 20, 5, 5), (1, 1, 600, 500)])
+def test_a_complex_mean_is_the_mean_of_each_part(shape, layout, rng):
+    parts = rng.standard_normal((*shape, 2), "f4")
+    expected = np.stack([fe.global_avg_pool2d(parts[..., n]) for n in (0, 1)], -1).view("c8")
+    mean = in_layout(fe.global_avg_pool2d, parts.view("c8")[..., 0], layout)
+    assert_array_equal(mean, expected[..., 0], strict=True)
+
+
 @pytest.mark.parametrize(
     "values",
     [

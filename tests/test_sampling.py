@@ -31,6 +31,13 @@ def test_translate_keeps_every_bit(dtype):
         assert result.tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_translate_reflects_complex_values_whole(layout):
+    x = np.random.default_rng(1).standard_normal((2, 3, 5, 14), "f4").view("c8")
+    expected = np.pad(x, ((0, 0), (0, 0), (2, 0), (0, 3)), "reflect")[..., :5, 3:]
+    assert_array_equal(in_layout(fe.translate, x, layout, (2, -3), "reflect"), expected)
+
+
 def test_translate_fills_exactly_or_refuses():
     assert fe.translate([[1, 2]], (0, 1), "constant", fill=2**63 - 1).tolist() == [[2**63 - 1, 1]]
     assert fe.translate([[1j, 2]], (0, -1), "constant", fill=3 + 4j).tolist() == [[2, 3 + 4j]]
@@ -63,6 +70,28 @@ def test_polyphase_keeps_the_grid_of_largest_norm(stride, dtype, scale):
     assert_array_equal(last, np.moveaxis(y, 1, -1))
     last = fe.polyphase_upsample2d(last, phase, stride, layout="NHWC")
     assert_array_equal(last, np.moveaxis(up, 1, -1))
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(("dtype", "channels"), [("u1", 3), ("u1", 8), ("c8", 1), ("c16", 2)])
+def test_polyphase_moves_every_bit(dtype, channels, layout, rng):
+    x = rng.integers(0, 256, (2, channels, 90, 70 * np.dtype(dtype).itemsize), "u1").view(dtype)
+    y = in_layout(lambda x, **k: fe.polyphase_downsample2d(x, 2, (1, 0), **k)[0], x, layout)
+    assert y.tobytes() == x[..., 1::2, ::2].tobytes()
+    expected = np.zeros_like(x)
+    expected[..., ::2, 1::2] = y
+    assert in_layout(fe.polyphase_upsample2d, y, layout, (0, 1)).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("lead", [0, 1e-16, 1e-12, 1e-8, 1e-7, 1e-3])
+def test_polyphase_follows_a_shift_however_small_the_lead(lead, rng):
+    x = rng.standard_normal((1, 3, 120, 400))
+    x[..., 1::2] = rng.permuted(x[..., ::2], axis=3) * (1 + lead)
+    column = fe.polyphase_downsample2d(x, (1, 2))[1][0, 1]
+    assert column == 1 or lead < 1e-15
+    for right in range(1, 12):
+        phase = fe.polyphase_downsample2d(np.roll(x, (7 * right, right), (2, 3)), (1, 2))[1]
+        assert phase.tolist() == [[0, (column + right) % 2]]
 
 
 def tied_images():

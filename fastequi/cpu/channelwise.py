@@ -10,7 +10,7 @@ from ..dtypes import DType, format_of
 from ..geometry import Slide
 from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.copy import Axes
-from ..problem import Problem
+from ..problem import Problem, View
 from ..schedule import Schedule
 from . import jobs
 from .blocking import Blocking
@@ -35,7 +35,7 @@ def by_parts(planner: Planner) -> Planner:
         if problem.x.dtype.kind != "c":
             return planner(operation, problem, available)
         real, imaginary = (
-            planner(operation, part_of(problem, part), available) for part in ("real", "imag")
+            planner(operation, _part_of(problem, part), available) for part in ("real", "imag")
         )
 
         def run(x: Any, weights: Any, out: Any) -> None:
@@ -47,7 +47,38 @@ def by_parts(planner: Planner) -> Planner:
     return plan
 
 
-def part_of(problem: Problem, part: str) -> Problem:
+def as_real(planner: Planner) -> Planner:
+    """`by_parts`, but in one job where the parts can pass for neighbouring channels."""
+
+    def plan(operation: str, problem: Problem, available: int) -> Schedule:
+        paired = _paired(problem) if problem.x.dtype.kind == "c" else None
+        if paired is None:
+            return by_parts(planner)(operation, problem, available)
+        return dataclasses.replace(planner(operation, paired, available), problem=problem)
+
+    return plan
+
+
+def _paired(problem: Problem) -> Problem | None:
+    """Each channel as two, or else as an image of two channels."""
+    real = _part_of(problem, "real")
+    arrays, (images, channels, _, _) = (real.x, real.out), real.x.shape
+    if any(slide.fill.real != slide.fill.imag for slide in (problem.rows, problem.columns)):
+        return None
+    if all(array.strides.channels == 2 * array.dtype.itemsize for array in arrays):
+        sides, outer = (images, 2 * channels), 0
+    elif all(array.strides.images == channels * array.strides.channels for array in arrays):
+        sides, outer = (images * channels, 2), 1
+    else:
+        return None
+    x, out = (
+        View(Axes(*sides, *shape[2:]), Axes(strides[outer], dtype.itemsize, *strides[2:]), dtype)
+        for shape, strides, dtype in arrays
+    )
+    return dataclasses.replace(real, x=x, out=out)
+
+
+def _part_of(problem: Problem, part: str) -> Problem:
     def halved(dtype: DType) -> DType:
         return np.dtype(format_of(dtype))
 

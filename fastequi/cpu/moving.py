@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
+from typing import Any
 
-from ..kernels.cpu import move
+import numpy as np
+
+from ..kernels.cpu import energy, move
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.records import Tables
@@ -12,59 +15,39 @@ from ..problem import Problem, View
 from ..schedule import Schedule
 from . import jobs, staging
 from .blocking import Blocking, Cost, ceil_div, choose_blocks
-from .channelwise import by_parts, part_of, repeated, whole_of
+from .channelwise import as_real, by_parts, repeated, whole_of
+
+_LEAST_RUN = 4096  # columns
 
 
-def _moving_blocks(array: View, whole: Extent, available: int, weight: int = 1) -> Blocking:
-    """Blocks that keep the array's rows and pixels whole."""
+def _moving_blocks(
+    array: View, whole: Extent, available: int, weight: int = 1, is_reread: bool = False
+) -> Blocking:
+    """Blocks that keep the array's pixels whole, and fit the cache if they are gone over twice.
+
+    A task moves `weight` cells for each of the block's.
+    """
 
     def cost(block: Extent) -> Cost:
         shape, size = Axes(*block[1:]), array.dtype.itemsize
-        return Cost(weight * staging.copy_cycles(shape, size, array.is_interleaved, False), 0)
+        cycles = weight * staging.copy_cycles(shape, size, array.is_interleaved, False)
+        touched = weight * math.prod(shape) * size * is_reread
+        return Cost(cycles * staging.cache_penalty(touched), touched)
 
-    grain = Extent(1, 1, whole.groups if array.is_interleaved else 1, 1, whole.columns)
+    grain = Extent(1, 1, whole.groups if array.is_interleaved else 1, 1, _LEAST_RUN)
     return choose_blocks(whole, grain, cost, available)
 
 
+def _grid_blocks(coarse: View, weight: int, available: int, is_reread: bool) -> Blocking:
+    """Each image has its own phase, so a block holds one."""
+    whole = whole_of(coarse.shape)
+    share = ceil_div(available, max(whole.images, 1))
+    one = _moving_blocks(coarse, whole._replace(images=1), share, weight, is_reread)
+    return repeated(one, whole.images, available)
+
+
+@as_real
 def translation(operation: str, problem: Problem, available: int) -> Schedule:
-    doubled = _as_real_cells(problem) if problem.types.is_complex else None
-    if doubled is None:
-        return by_parts(_translation)(operation, problem, available)
-    cells = doubled.columns.size // problem.columns.size
-    return dataclasses.replace(_translation(operation, doubled, available, cells), problem=problem)
-
-
-def _as_real_cells(problem: Problem) -> Problem | None:
-    """A complex translation as one of twice the channels or columns, where memory allows that."""
-    real, arrays, size = (
-        part_of(problem, "real"),
-        (problem.x, problem.out),
-        problem.x.dtype.itemsize,
-    )
-    if any(slide.fill.real != slide.fill.imag for slide in (problem.rows, problem.columns)):
-        return None
-    if all(array.strides.channels == size for array in arrays):
-        axis, columns = "channels", real.columns
-    elif all(array.strides.columns == size for array in arrays) and problem.columns.mode in (
-        "circular",
-        "constant",
-    ):
-        doubled = {name: 2 * getattr(real.columns, name) for name in ("size", "before", "after")}
-        axis, columns = "columns", real.columns._replace(**doubled)
-    else:
-        return None
-    x, out = (
-        View(
-            array.shape._replace(**{axis: 2 * getattr(array.shape, axis)}),
-            array.strides._replace(**{axis: size // 2}),
-            array.dtype,
-        )
-        for array in (real.x, real.out)
-    )
-    return dataclasses.replace(real, x=x, out=out, columns=columns)
-
-
-def _translation(operation: str, problem: Problem, available: int, cells: int = 1) -> Schedule:
     out, slides, tables = problem.out, (problem.rows, problem.columns), Tables()
     whole = whole_of(out.shape)
     blocking = _moving_blocks(out, whole, available)
@@ -75,23 +58,39 @@ def _translation(operation: str, problem: Problem, available: int, cells: int = 
         stage(),
         staging.staging(tables, problem.x, slides, lines, out.strides, types, out.dtype),
         out.strides,
-        cells,
     )
     work = jobs.Work(move.shift(), details, tables, blocking)
     return jobs.schedule(problem, operation, work)
 
 
-@by_parts
 def sampling(operation: str, problem: Problem, available: int) -> Schedule:
     """Plan "downsample" or "upsample", at the phases that `run` takes in place of weights."""
+    return dataclasses.replace(_sampling(operation, _as_words(problem), available), problem=problem)
+
+
+def _as_words(problem: Problem) -> Problem:
+    """Narrow channels or a complex value as one float, whose bits move more quickly."""
+    x, out, size = problem.x, problem.out, problem.x.dtype.itemsize
+    is_packed = x.strides.channels == out.strides.channels == size
+    word = math.gcd(x.shape.channels * size, 8) if is_packed else size
+    if x.dtype != out.dtype or word not in (4, 8):
+        return problem
+
+    def regrouped(array: View) -> View:
+        shape = array.shape._replace(channels=array.shape.channels * size // word)
+        strides = array.strides._replace(channels=word) if is_packed else array.strides
+        return View(shape, strides, np.dtype(f"f{word}"))
+
+    return dataclasses.replace(problem, x=regrouped(x), out=regrouped(out))
+
+
+@by_parts
+def _sampling(operation: str, problem: Problem, available: int) -> Schedule:
     upward, stride, tables = operation == "upsample", problem.options.stride, Tables()
     coarse, fine = (problem.x, problem.out) if upward else (problem.out, problem.x)
-    whole = whole_of(coarse.shape)
-    # Each image has its own phase, so a block holds one.
-    share = ceil_div(available, max(whole.images, 1))
-    one = _moving_blocks(coarse, whole._replace(images=1), share, math.prod(stride))
+    blocking = _grid_blocks(coarse, math.prod(stride) if upward else 2, available, upward)
     details = move.Sampling(
-        Grid(whole, one.block),
+        Grid(whole_of(coarse.shape), blocking.block),
         coarse.strides,
         fine.strides,
         *stride,
@@ -99,6 +98,33 @@ def sampling(operation: str, problem: Problem, available: int) -> Schedule:
         staging.copier(problem.x.dtype, problem.out.dtype),
         tables.add([0]),
     )
-    blocking = repeated(one, whole.images, available)
-    work = jobs.Work(move.sample(), details, tables, blocking)
-    return jobs.schedule(problem, operation, work)
+    return jobs.schedule(problem, operation, jobs.Work(move.sample(), details, tables, blocking))
+
+
+def clear_phases(operation: str, problem: Problem, available: int) -> Schedule:
+    """Its `run` writes the (images, 2) phases of largest norm, or `energy.UNDECIDED`."""
+    x, work, stride = problem.x, problem.types.precision, problem.options.stride
+    parts, grids = 1 + (x.dtype.kind == "c"), math.prod(stride)
+    coarse = x._replace(shape=problem.out.shape, dtype=work)
+    blocking = _grid_blocks(coarse, grids * parts, available, True)
+    details = energy.Energies(
+        Grid(whole_of(coarse.shape), blocking.block),
+        blocking.tasks // max(x.shape.images, 1),
+        x.strides,
+        *stride,
+        x.is_interleaved,
+        parts,
+        x.dtype.itemsize // 2,
+        staging.copier(x.dtype, work),
+    )
+    scratch, tables = math.prod(blocking.block) * work.itemsize, Tables()
+    summing = jobs.Work(energy.sum_squares(work.itemsize), details, tables, blocking, scratch)
+    choosing = jobs.Work(energy.choose_phases(), details, tables, jobs.spread(1, 0, 1))
+    schedule, choose = jobs.schedule(problem, operation, summing), jobs.launcher(choosing)[0]
+
+    def run(x: Any, weights: Any, phases: Any) -> None:
+        sums = np.empty(blocking.tasks * grids)
+        schedule.run(x, weights, sums)
+        choose(sums, weights, phases)
+
+    return dataclasses.replace(schedule, run=run, job=0)

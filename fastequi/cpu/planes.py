@@ -17,9 +17,10 @@ from ..problem import Problem
 from ..schedule import Schedule
 from . import jobs, staging
 from .blocking import Cost, ceil_div, choose_blocks, round_up
-from .channelwise import by_parts, whole_of
+from .channelwise import as_real, whole_of
 
 _RUN_BYTES = 8192
+_LEAST_CELLS = 8  # of a chunk, after which the states go to memory
 _BANDED_CYCLES = 100_000  # the least work on a plane that repays merging its bands
 
 
@@ -35,10 +36,12 @@ class PlaneJobs:
         x, out, work = problem.x, problem.out, problem.types.precision
         size, (_, channels, height, width) = work.itemsize, x.shape
         lanes, cells = pool.fold_lanes(size), height * width
-        across = x.is_interleaved and 2 * channels >= lanes
-        fastest = x.strides.channels if across else x.strides.columns
+        # How many planes share a vector.
+        together = 1 if not x.is_interleaved else channels if 2 * channels <= lanes else lanes
         is_flat = height == 1 or x.strides.rows == width * x.strides.columns
-        in_place = x.dtype == work and fastest == size and is_flat
+        in_place = x.dtype == work and is_flat
+        in_place &= together == 1 or x.strides.channels == size
+        in_place &= together == lanes or x.strides.columns == together * size
         reduction = reductions.Reduction(operation, format_of(work))
         effort = 4 if reduction.has_sums else 1
 
@@ -52,7 +55,7 @@ class PlaneJobs:
 
         # A pixel's channels stay together, since only long runs are prefetched well.
         grain = Extent(1, 1, min(channels, _RUN_BYTES // size) if x.is_interleaved else 1, 1, 1)
-        most = max(8 if across else 4 * lanes, L1_BYTES // size // grain.groups)
+        most = max(_LEAST_CELLS, L1_BYTES // size // grain.groups)
         chunk = Extent(1, 1, 1, min(height, max(1, most // width)), min(width, most))
         chunks = ceil_div(height, chunk.rows) * ceil_div(width, chunk.columns)
         whole = whole_of(out.shape)
@@ -66,7 +69,7 @@ class PlaneJobs:
             self._blocking = blocking._replace(tasks=tasks, threads=min(tasks, available))
 
         plane = chunk.rows * chunk.columns * size
-        if across:
+        if together > 1:
             pixel = block.groups * size
             staged = Axes(block.groups * plane, size, chunk.columns * pixel, pixel)
         else:
@@ -84,13 +87,13 @@ class PlaneJobs:
             0 if in_place else staging.copier(x.dtype, work),
             staged,
             in_place and block.images * block.groups * cells * size <= L2_BYTES // 2,
-            chunk.rows * chunk.columns * x.strides.columns * (in_place and across and chunks > 1),
+            chunk.rows * chunk.columns * x.strides.columns * (in_place and chunks > 1),
             pitch,
             area or cells,
             reductions.step_bits(area or cells),
             planes.Stages(
-                planes.find_peaks(reduction, across),
-                planes.sum_steps(reduction, across) if reduction.has_sums else 0,
+                planes.find_peaks(reduction, together),
+                planes.sum_steps(reduction, together) if reduction.has_sums else 0,
                 planes.conclude(reduction),
                 staging.copier(FLOAT64),
             ),
@@ -108,7 +111,7 @@ class PlaneJobs:
         return jobs.schedule(self._problem, self._operation, work)
 
 
-@by_parts
+@as_real
 def whole_planes(operation: str, problem: Problem, available: int) -> Schedule:
     stages = PlaneJobs(operation, problem, available)
     if stages.bands == 1:

@@ -12,7 +12,7 @@ from ..options import Pair, PairLike, pair, parse_options
 from .motion import Meter, Motion, along, largest_magnitude, widened
 from .probe import Probe, default_rtol
 from .report import Evidence, Report
-from .sampling import parse_shift
+from .translation import parse_shift
 
 _NEAR = 8  # every shift up to this is tried along each axis
 _SMALLEST_RETRY, _LARGEST_RETRY = 128, 1024  # cells along a side

@@ -44,6 +44,7 @@ _CPU_PLANNERS: dict[str, Planner] = {
     "translate": moving.translation,
     "downsample": moving.sampling,
     "upsample": moving.sampling,
+    "clear phases": moving.clear_phases,
     "locally connected": local.locally_connected,
 }
 

@@ -1,21 +1,82 @@
 """Choose a polyphase grid by a rule that moves with the image."""
 
+import dataclasses
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..arrays import Array
-from ..options import Pair
+from .. import dtypes, geometry
+from ..arrays import NUMPY, Array, DeviceArray, Origin, on_cpu
+from ..kernels.cpu.energy import UNDECIDED
+from ..options import Options, Pair, parse_options
+from ..schedule import Schedule
+from . import operations
+from .operations import Input, Operation, plan, run
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 _HALF = np.uint64(32)
 
 
-def choose(rms: Array, stride: Pair, image: Callable[[int], Array]) -> Array:
-    """The (images, 2) phases of the grids of largest norm.
+def strongest(x: Any, origin: Origin, sampling: Schedule) -> Array:
+    """The (images, 2) phases of the grids of largest norm, among those that `sampling` can keep."""
+    options = sampling.problem.options
+    if origin.device is None and not sampling.on_gpu:
+        estimate = plan(_clear_phases, x, origin, options.stride, options.layout)
+        phases: Array = run(estimate, x, NUMPY)
+        if UNDECIDED not in phases.ravel().tolist():
+            return phases
+    return _strongest_exactly(x, origin, options)
 
-    `rms` is (images, grids, channels): the root mean square of each channel on each grid.
+
+def _clear_phases(x: Input, stride: Pair, layout: Any) -> Operation:
+    problem = operations.averaging(x, (1, 1), parse_options(stride, layout=layout))
+    out, shape = problem.out._replace(dtype=np.dtype(np.int64)), (problem.x.shape.images, 2)
+    return Operation("clear phases", dataclasses.replace(problem, out=out, out_shape=shape))
+
+
+def _strongest_exactly(x: Any, origin: Origin, options: Options) -> Array:
+    """From sums that no shift changes."""
+    arranged, stride = geometry.arrangement(len(x.shape), options.layout), options.stride
+    images, channels, rows, columns = arranged.spread(x.shape, 1)
+    rms = np.empty((images, math.prod(stride), channels), complex if x.dtype.kind == "c" else float)
+    for index, (row, column) in enumerate(np.ndindex(stride)):
+        cells: Any = (
+            slice(None),
+            slice(None),
+            slice(row, None, stride[0]),
+            slice(column, None, stride[1]),
+        )
+        grid = _sliced(x, arranged.pick(cells))
+        arguments = options.layout or "NCHW", options.device, "global rms"
+        rms[:, index] = on_cpu(
+            run(plan(operations.whole_planes, grid, origin, *arguments), grid, origin)
+        )
+
+    def image(n: int) -> Array:
+        cells: Any = [slice(n, n + 1)] + [slice(None)] * 3
+        sample = on_cpu(_sliced(x, arranged.pick(cells)))
+        return sample.transpose(np.argsort(arranged.order)).reshape(channels, rows, columns)
+
+    return _choose(rms, stride, image)
+
+
+def _sliced(x: Any, slices: Any) -> Any:
+    """A view, on either device."""
+    if type(x) is not DeviceArray:
+        return x[slices]
+    cells = [range(size)[chosen] for size, chosen in zip(x.shape, slices, strict=True)]
+    address = x.address + sum(c.start * step for c, step in zip(cells, x.strides, strict=True))
+    strides = tuple(c.step * step for c, step in zip(cells, x.strides, strict=True))
+    return DeviceArray(
+        address, tuple(map(len, cells)), x.dtype, strides, x.device, x.stream, x.owner
+    )
+
+
+def _choose(rms: Array, stride: Pair, image: Callable[[int], Array]) -> Array:
+    """`rms` is (images, grids, channels): the root mean square of each channel on each grid.
+
     `image(n)` fetches a (channels, rows, columns) image whose grids tie.
     """
     parts = np.fmin(rms.view(np.float64), np.finfo(np.float64).max)  # NaN and infinity win

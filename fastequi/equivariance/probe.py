@@ -14,7 +14,7 @@ from .. import dtypes, geometry
 from ..arrays import Array, as_array, is_chunked, origin_of
 from ..options import Options, Pair
 from .operations import placed
-from .sampling import translate
+from .translation import translate
 
 _KEPT_OUTPUTS = 8
 

@@ -1,51 +1,16 @@
-"""Translation and polyphase sampling, which move values and change none."""
+"""Polyphase sampling, which moves values and changes none."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
-from .. import dtypes, geometry
-from ..arrays import NUMPY, Array, DeviceArray, Origin, accept, as_array, is_chunked, on_cpu
-from ..options import ModeLike, Options, Pair, PairLike, pair, parse_options
+from .. import geometry
+from ..arrays import NUMPY, Array, accept, as_array, is_chunked
+from ..options import PairLike, parse_options
 from ..problem import Problem
 from . import operations, phases
-from .operations import Input, Operation, apply, plan, run
-
-_FARTHEST = 2**40
-
-
-def translate(
-    x: Any,
-    shift: PairLike,
-    padding_mode: ModeLike = "circular",
-    *,
-    fill: complex = 0,
-    layout: str | None = None,
-    device: str | None = None,
-) -> Any:
-    """`y[i, j] = x[i - shift[0], j - shift[1]]`, in the type of `x`.
-
-    `padding_mode` and `fill` say what lies beyond the edges, as in `conv2d`.
-    """
-    steps = np.array(parse_shift(shift), np.int64)
-    return apply(_translation, x, padding_mode, fill, layout, device, weights=steps)
-
-
-def parse_shift(shift: Any) -> Pair:
-    if type(shift) is tuple and len(shift) == 2:
-        down, right = shift
-        if type(down) is type(right) is int and abs(down) + abs(right) <= _FARTHEST:
-            return shift  # the usual case, in a tenth of the time
-    return pair("shift", shift, -_FARTHEST)
-
-
-def _translation(x: Input, mode: Any, fill: Any, layout: Any, device: Any) -> Operation:
-    """The shift is no part of the plan, and takes the place of weights."""
-    options = parse_options(1, 0, padding_mode=mode, fill=fill, layout=layout, device=device)
-    options = operations.with_exact_fill(options, fill, x.spec.dtype)
-    return Operation("translate", operations.selecting(x, (1, 1), options))
+from .operations import Input, Operation, plan, run
 
 
 def polyphase_downsample2d(
@@ -78,7 +43,7 @@ def polyphase_downsample2d(
     x, origin = accept("x", x)
     schedule = plan(_downsampling, x, origin, stride, layout, device)
     problem = schedule.problem
-    chosen = _strongest(x, origin, problem.options) if phase is None else _checked(phase, problem)
+    chosen = phases.strongest(x, origin, schedule) if phase is None else _checked(phase, problem)
     return origin.wrap(run(schedule, x, origin, chosen)), operations.placed(chosen, origin)
 
 
@@ -93,45 +58,10 @@ def _downsampling(x: Input, stride: Any, layout: Any, device: Any) -> Operation:
     return Operation("downsample", operations.selecting(x, (1, 1), options))
 
 
-def _strongest(x: Any, origin: Origin, options: Options) -> Array:
-    arranged, stride = geometry.arrangement(len(x.shape), options.layout), options.stride
-    images, channels, rows, columns = arranged.spread(x.shape, 1)
-    rms = np.empty((images, math.prod(stride), channels), complex if x.dtype.kind == "c" else float)
-    for index, (row, column) in enumerate(np.ndindex(stride)):
-        cells: Any = (
-            slice(None),
-            slice(None),
-            slice(row, None, stride[0]),
-            slice(column, None, stride[1]),
-        )
-        grid = _sliced(x, arranged.pick(cells))
-        arguments = options.layout or "NCHW", options.device, "global rms"
-        rms[:, index] = on_cpu(
-            run(plan(operations.whole_planes, grid, origin, *arguments), grid, origin)
-        )
-
-    def image(n: int) -> Array:
-        cells: Any = [slice(n, n + 1)] + [slice(None)] * 3
-        sample = on_cpu(_sliced(x, arranged.pick(cells)))
-        return sample.transpose(np.argsort(arranged.order)).reshape(channels, rows, columns)
-
-    return phases.choose(rms, stride, image)
-
-
-def _sliced(x: Any, slices: Any) -> Any:
-    """A view, on either device."""
-    if type(x) is not DeviceArray:
-        return x[slices]
-    cells = [range(size)[chosen] for size, chosen in zip(x.shape, slices, strict=True)]
-    address = x.address + sum(c.start * step for c, step in zip(cells, x.strides, strict=True))
-    strides = tuple(c.step * step for c, step in zip(cells, x.strides, strict=True))
-    return DeviceArray(
-        address, tuple(map(len, cells)), x.dtype, strides, x.device, x.stream, x.owner
-    )
-
-
 def _strongest_in_block(problem: Problem, x: Any) -> Array:
-    return _strongest(np.asarray(x), NUMPY, problem.options._replace(layout="NCHW"))[:, None, None]
+    x, options = np.asarray(x), problem.options
+    schedule = plan(_downsampling, x, NUMPY, options.stride, "NCHW", options.device)
+    return phases.strongest(x, NUMPY, schedule)[:, None, None]
 
 
 def _block(describer: Any, problem: Problem, x: Any, phase: Array) -> Any:
@@ -151,19 +81,22 @@ def _checked_lazily(phase: Any, problem: Problem) -> Any:
 
 def _checked(phase: Any, problem: Problem) -> Array:
     """A fresh, contiguous (images, 2) array of the phases."""
-    given, images, stride = as_array("phase", phase), problem.x.shape.images, problem.options.stride
-    if dtypes.kind(given.dtype) not in "iu":
+    given = phase if type(phase) is np.ndarray else as_array("phase", phase)
+    images, stride = problem.x.shape.images, problem.options.stride
+    if given.dtype.kind not in "iu":
         raise TypeError(f"phase must hold integers, got {given.dtype}")
-    if given.shape not in ((2,), (images, 2)):
+    if given.shape != (images, 2) and given.shape != (2,):
         raise ValueError(
             f"phase must have shape ({images}, 2), a pair for each sample, or be one pair; "
             f"got shape {given.shape}"
         )
-    outside = ((given < 0) | (given >= stride)).reshape(-1, 2).any(1)
-    if outside.any():
-        wrong = given.reshape(-1, 2)[outside.argmax()].tolist()
-        raise ValueError(f"phase must be at least 0 and below the stride {stride}, got {wrong}")
-    return np.full((images, 2), given, np.int64)
+    pairs = given if given.ndim == 2 else given[None]
+    for row, column in pairs.tolist():  # for a usual batch, far quicker than NumPy
+        if not (0 <= row < stride[0] and 0 <= column < stride[1]):
+            raise ValueError(
+                f"phase must be at least 0 and below the stride {stride}, got {[row, column]}"
+            )
+    return (pairs if pairs is given else pairs.repeat(images, 0)).astype(np.int64, "C")
 
 
 def polyphase_upsample2d(

@@ -17,7 +17,6 @@ class Shifting(NamedTuple):
     stage: int
     staging: int  # whose scratch is the output
     out: Axes
-    column_cells: int  # 2 if a complex column is moved as two real ones
 
 
 class Sampling(NamedTuple):
@@ -41,8 +40,13 @@ def shift(task: Any) -> None:
     at, shape = locate_axes(job.grid, task.number)
     to = task.out + offset(at, job.out)
     down, right = (load_record(task.weights, int, axis) for axis in (0, 1))
-    start = at._replace(rows=at.rows - down, columns=at.columns - right * job.column_cells)
+    start = at._replace(rows=at.rows - down, columns=at.columns - right)
     call_routine(job.stage, Stage(job.staging, task.x, to, start, shape, 0))
+
+
+def stretched(axes: Any, job: Any) -> Axes:
+    """A shape or strides, times the job's stride along the rows and the columns."""
+    return Axes(axes[0], axes[1], axes.rows * job.row_stride, axes.columns * job.column_stride)
 
 
 @traced_routine(Task)
@@ -51,15 +55,13 @@ def sample(task: Any) -> None:
     job = load_record(task.details, Sampling)
     at, shape = locate_axes(job.grid, task.number)
     row, column = (load_record(task.weights, int, 2 * at.images + axis) for axis in (0, 1))
-
-    def stretched(axes: Any) -> Axes:
-        return Axes(axes[0], axes[1], axes.rows * job.row_stride, axes.columns * job.column_stride)
-
-    grid, phase = stretched(job.fine), row * job.fine.rows + column * job.fine.columns
+    grid, phase = stretched(job.fine, job), row * job.fine.rows + column * job.fine.columns
     fine, coarse = offset(at, grid), offset(at, job.coarse)
     for upward in branches(job.upward > 0):
         if upward:
-            zeros = Copy(stretched(shape), job.zero, Axes(0, 0, 0, 0), task.out + fine, job.fine)
+            zeros = Copy(
+                stretched(shape, job), job.zero, Axes(0, 0, 0, 0), task.out + fine, job.fine
+            )
             call_routine(job.copy, zeros)
             block = Copy(shape, task.x + coarse, job.coarse, task.out + fine + phase, grid)
         else:

@@ -14,12 +14,11 @@ from ..trace import (
     Cell,
     Value,
     branches,
-    call,
     constant,
     loop,
-    mangle,
     maximum,
     select,
+    shuffle,
     size_of,
     when,
 )
@@ -87,11 +86,14 @@ _Place = tuple[Value, Value, Value | None]  # an address, a plane's number, and 
 
 
 class _Sweep(NamedTuple):
-    """Walks a chunk, with a plane to each lane if `across`, else with a plane's cells in them."""
+    """Walks a chunk with `width` neighbouring planes in a vector, and as many cells as then fit.
+
+    Unless they fill the vector, `width` is 1 or all of an image's channels.
+    """
 
     chunk: Any
     form: str
-    across: bool
+    width: int
 
     @property
     def lanes(self) -> int:
@@ -100,14 +102,46 @@ class _Sweep(NamedTuple):
     def planes(self) -> Iterator[_Place]:
         chunk, state = self.chunk, self.chunk.state
         for image in loop(0, state.images):
-            channels = ((channel, None) for channel in loop(0, state.channels))
-            for channel, count in vectors(state.channels, self.lanes) if self.across else channels:
+            groups: Any = ((channel, None) for channel in loop(0, state.channels, self.width))
+            is_across = self.width == self.lanes
+            for channel, count in vectors(state.channels, self.lanes) if is_across else groups:
                 address = chunk.address + image * chunk.image_step + channel * chunk.channel_step
                 yield address, image * state.channels + channel, count
 
     def read(self, word: int, place: _Place) -> Value:
-        address = _slot(self.chunk.state, word, place[1])
-        return load(address, I64, self.lanes if self.across else 1, place[2])
+        return load(_slot(self.chunk.state, word, place[1]), I64, self.width, place[2])
+
+    def spread(self, value: Value) -> Value:
+        """A value for each plane, in every lane that holds a cell of that plane."""
+        picks = [lane % self.width for lane in range(self.lanes)]
+        return shuffle(value, value, picks) if value.is_vector else value
+
+    def _cells(self, place: _Place) -> Iterator[tuple[Value, Value | None, bool]]:
+        """Each vector's address, how many lanes to read, and whether the others must not count."""
+        chunk, (start, _, planes) = self.chunk, place
+        if self.width == self.lanes:
+            for cell in loop(0, chunk.cells):
+                yield start + cell * chunk.cell_step, planes, False
+            return
+        size, end = int(self.form[2:]), start + chunk.cells * chunk.cell_step
+        step, rest = (self.lanes - self.lanes % self.width) * size, Cell(start)
+        for address in loop(start, end - (self.lanes * size - 1), step):
+            yield address, None, False
+            rest.value = address + step
+        for address in loop(rest.value, end, step):
+            yield address, (end - address) >> size.bit_length() - 1, True
+
+    def _gathered(self, total: Value, combine: Callable[..., Value], identity: int) -> Value:
+        """Combine the lanes of each plane, half of them at a time."""
+        cells = self.lanes // self.width
+        while cells > 1:
+            kept, moved = -(-cells // 2) * self.width, cells // 2 * self.width
+            low = shuffle(total, total, range(kept))
+            picks = [kept + lane if lane < moved else total.lanes for lane in range(kept)]
+            high = shuffle(total, total.like(identity), picks)
+            total = combine(low, high) if kept > 1 else combine(low[0], high[0])
+            cells = kept // self.width
+        return total
 
     def reduce(
         self,
@@ -117,28 +151,22 @@ class _Sweep(NamedTuple):
         terms: Callable[[Value], Sequence[Value]],
     ) -> None:
         """Combine the `terms` of every cell into some words of the state."""
-        (address, plane, planes), chunk, lanes = place, self.chunk, self.lanes
-        adds = words[0] in SUMS
+        chunk, lanes, adds = self.chunk, self.lanes, words[0] in SUMS
         combine, identity = (Value.__add__, 0) if adds else (maximum, lowest(size_of(element)))
         totals = [Cell(constant(identity, element, lanes)) for _ in words]
-        rows = ((cell, planes) for cell in loop(0, chunk.cells))
-        for cell, count in rows if self.across else vectors(chunk.cells, lanes):
-            values = load(address + cell * chunk.cell_step, stored_type(self.form), lanes, count)
-            if adds or self.across:  # the processor foresees only the first pass along a plane
-                prefetch(address + cell * chunk.cell_step + chunk.ahead)
+        for address, count, is_tail in self._cells(place):
+            values = load(address, stored_type(self.form), lanes, count)
+            if adds or self.width == lanes:  # the processor foresees only a first pass along a row
+                prefetch(address + chunk.ahead)
             for total, term in zip(totals, terms(values), strict=False):
-                if count is not None and not self.across:
+                if is_tail and count is not None:
                     term = select(Value(first_lanes(count, lanes)), term, identity)
                 total.value = combine(total.value, term)
         for word, total in zip(words, totals, strict=True):
-            value = total.value
-            if not self.across:
-                name = f"llvm.vector.reduce.{'add' if adds else 'smax'}.{mangle(value.ir.type)}"
-                value = Value(call(name, element, value.ir))
-            total = Cell(value.cast("sext", I64))
+            total = Cell(self._gathered(total.value, combine, identity).cast("sext", I64))
             with when(chunk.is_first.equals(0)):
                 total.value = combine(total.value, self.read(word, place))
-            store(_slot(chunk.state, word, plane), total.value, planes)
+            store(_slot(chunk.state, word, place[1]), total.value, place[2])
 
 
 def _slot(state: Any, word: int, plane: Value, size: int = 8) -> Value:
@@ -146,18 +174,18 @@ def _slot(state: Any, word: int, plane: Value, size: int = 8) -> Value:
 
 
 @traced_routine(Chunk)
-def find_peaks(chunk: Any, reduction: Reduction, across: bool) -> None:
-    sweep, words = _Sweep(chunk, reduction.form, across), PEAKS[: 1 + reduction.has_sums]
+def find_peaks(chunk: Any, reduction: Reduction, width: int) -> None:
+    sweep, words = _Sweep(chunk, reduction.form, width), PEAKS[: 1 + reduction.has_sums]
     for place in sweep.planes():
         sweep.reduce(place, words, reduction.peak_type, reduction.peaks)
 
 
 @traced_routine(Chunk)
-def sum_steps(chunk: Any, reduction: Reduction, across: bool) -> None:
-    sweep, bits = _Sweep(chunk, reduction.form, across), chunk.state.bits
+def sum_steps(chunk: Any, reduction: Reduction, width: int) -> None:
+    sweep, bits = _Sweep(chunk, reduction.form, width), chunk.state.bits
 
     def add(place: _Place, words: Sequence[int]) -> None:
-        scale = reduction.scale([sweep.read(word, place) for word in PEAKS])
+        scale = sweep.spread(reduction.scale([sweep.read(word, place) for word in PEAKS]))
         sweep.reduce(place, words, I64, lambda values: reduction.steps(values, scale, bits))
 
     for refines in branches(reduction.needs_fine_steps(bits)):
@@ -198,16 +226,18 @@ def reduce_planes(task: Any) -> None:
     is_staged = Cell(constant(-1))
     for turn in loop(0, 2):
         sweep = select(turn.equals(0), stages.peaks, stages.sums)
-        for number in loop(first, select(sweep.differs(0), stop, first)):
+        for count in loop(0, select(sweep.differs(0), stop - first, 0)):
+            # The second pass starts with the chunks that the first has left in the cache.
+            number = select(turn.equals(0), first + count, stop - 1 - count)
             corner, cells = locate_axes(job.chunks, number)
             source = task.x + offset(at, job.x) + offset(corner, job.x)
             with when(copies & is_staged.value.differs(number)):
                 shape, is_staged.value = Axes(*size[:2], *cells[2:]), number
                 call_routine(job.convert, Copy(shape, source, job.x, staged, strides))
             address: Any = select(copies, staged, source)
-            is_first: Any = number.equals(first)
+            is_first: Any = count.equals(0)
             is_cached = (job.fits_cache > 0) & turn.equals(1)
-            ahead: Any = select(is_cached, to_next_task, job.lead)
+            ahead: Any = select(is_cached, to_next_task, job.lead * (1 - 2 * turn))
             chunk = Chunk(
                 state,
                 address,
