@@ -9,10 +9,11 @@ from ..formats import NATIVE, convert, float_format, stored_type
 from ..trace import FLOATS, Value, branches, constant, loop, minimum, select, shuffle, when
 from . import target
 from .compiler import traced_routine
-from .memory import broadcast, load, opaque, store, transpose
+from .memory import broadcast, load, opaque, prefetch, store, transpose
 
 _VECTOR_STEPS = (1, 0, 2, 3, 4)  # contiguous, one value, and what strides and RGB(A) make
 _ABREAST = 4
+_AHEAD_BYTES = 3 * target.LINE_BYTES  # a square reads more rows than hardware prefetches along
 
 
 class Axes(NamedTuple):
@@ -121,6 +122,7 @@ def _transposing(
             rows = []
             for k in range(1, lanes + 1):  # a short square repeats its last row
                 rows.append(load(at, stored_type(forms[0]), lanes, tall))
+                prefetch(at + _AHEAD_BYTES)
                 at = opaque(at + select(wide > k, along.source, 0))
             at = target + i * across.target + j * along.target
             with ExitStack() as nested:
