@@ -19,7 +19,7 @@ from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ..kernels.cpu.weight_grad import Factor, Results, WeightGrad, weight_grad
-from ..problem import Problem
+from ..problem import Problem, View
 from . import jobs, staging
 from .blocking import Blocking, ceil_div, round_up
 
@@ -123,12 +123,19 @@ class _Arrangement(ABC):
             shape, self.size, 1 if self.grad_interleaved else VECTOR_BYTES
         )
 
+    def staged_at_once(self, array: View, interleaved: bool) -> int:
+        """Planes are turned a vector's worth at a time, so that each is read in one run."""
+        turns = interleaved and not array.is_interleaved
+        return self.lanes if turns else 2 * array.shape.channels
+
     def scratch(self, block: Extent) -> _Scratch:
         images, (rows, columns) = self.chunk.images, self.lines
         shape = Axes(images, block.groups * block.rows, rows.cells, columns.cells)
         x = self.strides(shape, self.x_interleaved)
         shape = Axes(images, block.groups * block.outputs, *self.chunk[3:])
         grad = self.strides(shape, self.grad_interleaved)
+        if self.grad_interleaved:  # with no gaps between rows, short ones are copied as one
+            grad = grad._replace(rows=shape.columns * grad.columns)
         sums, sums_bytes = self.sums(block)
         sizes = (
             images * x.images + self.depth * x.rows,
@@ -188,8 +195,13 @@ class _Arrangement(ABC):
             chunks=Grid(self.pixels, self.chunk),
             chunk_count=self.chunk_count,
             stage=stage(),
-            x=Factor(x, 0, between),
-            grad=Factor(grad, scratch.starts[0], scratch.grad),
+            x=Factor(x, 0, between, self.staged_at_once(problem.x, self.x_interleaved)),
+            grad=Factor(
+                grad,
+                scratch.starts[0],
+                scratch.grad,
+                self.staged_at_once(problem.out, self.grad_interleaved),
+            ),
             pixels=scratch.starts[2],
             copy=staging.copier(precision),
             zero=tables.add([0]),

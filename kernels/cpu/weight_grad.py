@@ -6,7 +6,7 @@ weight is cut into blocks, which follows the thread count, changes no bit.
 
 from typing import Any, NamedTuple
 
-from ..trace import Value, branches, loop, select, when
+from ..trace import Value, branches, loop, minimum, select, when
 from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
@@ -26,6 +26,7 @@ class Factor(NamedTuple):
     staging: int  # 0 if it is read where it lies
     scratch: int  # an offset in bytes
     strides: Axes  # between neighbouring outputs' values
+    channels: int  # staged at once
 
 
 class Results(NamedTuple):
@@ -125,8 +126,13 @@ def _add_chunk(job: Any, task: Any, at: Any, size: Any, number: Value, is_first:
         start = Axes(place.images, first, place.rows, place.columns)
         shape = Axes(chunk.images, size.groups * channels, chunk.rows, chunk.columns)
         staged, is_staged = task.scratch + factor.scratch, factor.staging.differs(0)
-        with when(is_staged):
-            call_routine(job.stage, Stage(factor.staging, source, staged, start, shape, has_fill))
+        for done in loop(0, select(is_staged, shape.channels, 0), factor.channels):
+            part = (
+                staged + done * factor.strides.channels,
+                start._replace(channels=first + done),
+                shape._replace(channels=minimum(factor.channels, shape.channels - done)),
+            )
+            call_routine(job.stage, Stage(factor.staging, source, *part, has_fill))
         addresses.append(select(is_staged, staged, source + offset(start, factor.strides)))
 
     x, grad = addresses
