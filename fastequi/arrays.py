@@ -74,13 +74,15 @@ class DeviceArray:
 
     def bounds(self) -> tuple[int, int]:
         """The address of its first byte, and that after its last."""
-        low = high = self.address
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                low += (size - 1) * stride
-            else:
-                high += (size - 1) * stride
-        return low, high + self.dtype.itemsize
+        low, high = _reach(self.shape, self.strides)
+        return self.address + low, self.address + high + self.dtype.itemsize
+
+
+@functools.lru_cache(256)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """The offsets of the lowest and of the highest element."""
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size]
+    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
 
 
 @functools.lru_cache(256)
@@ -194,9 +196,11 @@ _MODULES = {"torch": "pytorch", "jax": "jax", "jaxlib": "jax", "cupy": "cupy"}
 def _finder(kind: Any) -> Callable[[str, Any], Origin]:
     for library in _libraries(kind) & _MODULES.keys():
         return _import(_MODULES[library])
-    return _by_interface
+    is_numbas = hasattr(kind, "__cuda_ndarray__")
+    return _import("interface") if is_numbas else _by_interface
 
 
+@functools.cache
 def _import(module: str) -> Callable[[str, Any], Origin]:
     return importlib.import_module(f".libraries.{module}", __package__).origin_of
 

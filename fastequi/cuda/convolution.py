@@ -107,11 +107,12 @@ class Runner:
             self._launch(stream or 0, x.address, packed.address, out.address)
             return
         with Work(self.gpu, stream) as work:
-            self.enqueue(work, work.read(x), packed.address, work.write(out))
+            target, source = work.write(out), work.read(x)
+            self.enqueue(work, source, packed.address, target)
 
     def run_once(self, x: Any, weight: Any, bias: Any, out: Any, stream: int | None) -> None:
         with Work(self.gpu, stream) as work:
-            source, target = work.read(x), work.write(out)
+            target, source = work.write(out), work.read(x)
             self.enqueue(work, source, self.pack(work, weight, bias), target)
 
     def enqueue(self, work: Work, x: DeviceArray, packed: int, out: DeviceArray) -> None:

@@ -76,8 +76,12 @@ def gpu(index: int | None) -> "Gpu":
 
 
 def device_of(address: int) -> int:
-    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    with contextlib.nullcontext() if int(call("cuCtxGetCurrent")) else gpu(0):
+    cuda = api()
+    attribute = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    answer = cuda.cuPointerGetAttribute(attribute, address)
+    if not answer[0]:
+        return int(answer[1])
+    with gpu(None):  # the thread may have no context
         return int(call("cuPointerGetAttribute", attribute, address))
 
 
@@ -92,12 +96,13 @@ class Gpu:
         if index >= count:
             raise RuntimeError(f"there is no cuda:{index}; CUDA sees {count} GPUs")
         device, attributes = call("cuDeviceGet", index), api().CUdevice_attribute
-        major, minor, self.multiprocessors = (
+        major, minor, self.multiprocessors, self._has_pools = (
             call("cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
             for name in (
                 "COMPUTE_CAPABILITY_MAJOR",
                 "COMPUTE_CAPABILITY_MINOR",
                 "MULTIPROCESSOR_COUNT",
+                "MEMORY_POOLS_SUPPORTED",  # not on some virtual GPUs, nor in Windows' TCC mode
             )
         )
         self.index, self.capability = index, (major, minor)
@@ -157,10 +162,16 @@ class Gpu:
 
     def borrow(self, size: int, stream: int) -> int:
         """Memory for work on `stream`, until `give_back`."""
+        if not self._has_pools:
+            return int(call("cuMemAlloc", size))
         return int(call("cuMemAllocFromPoolAsync", size, self._pool, stream))
 
     def give_back(self, address: int, stream: int) -> None:
-        call("cuMemFreeAsync", address, stream)
+        if self._has_pools:
+            call("cuMemFreeAsync", address, stream)
+        else:
+            self.finish(stream)
+            call("cuMemFree", address)
 
     def upload(self, address: int, host: int, size: int, stream: int) -> None:
         call("cuMemcpyHtoDAsync", address, host, size, stream)

@@ -102,11 +102,8 @@ class GpuProgram:
             self._enqueue(work, x, None, [packed(i) for i in range(len(self._pieces))], out)
 
     def _enqueue(self, work: Work, x: Any, grad_output: Any, packed: list[int], out: Any) -> None:
-        given = [
-            work.read(x),
-            None if grad_output is None else work.read(grad_output),
-            work.write(out),
-        ]
+        written = work.write(out)
+        given = [work.read(x), None if grad_output is None else work.read(grad_output), written]
         arrays: list[Any] = given + [work.scratch((size,), _BYTE) for size in self._program.buffers]
         index = 0
         for step in self._program.steps:

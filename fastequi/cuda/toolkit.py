@@ -35,7 +35,8 @@ class Runner:
 
     def run(self, x: Any, weights: Any, out: Any, stream: int | None) -> None:
         with Work(self._gpu, stream) as work:
-            self._launch(work, work.read(x), weights, work.write(out))
+            target, source = work.write(out), work.read(x)
+            self._launch(work, source, weights, target)
 
 
 def schedule(operation: str, problem: Problem, gpu: Gpu) -> Schedule:

@@ -1,17 +1,8 @@
 """One call's work on a GPU: its arrays, its temporaries and its launches, in order on one stream.
 
-A public function runs on either device like this:
-
-    x, origin = accept("x", x, stream)      # a NumPy array or a `DeviceArray`
-    gpu = choose_gpu(device, origin)        # None for the CPU
-    y = origin.empty(shape, dtype)          # beside x
-    if gpu is None:
-        on_host(origin, run_on_cpu, x, y)   # just run_on_cpu(x, y), unless they are on a GPU
-    else:
-        with Work(gpu, origin.stream) as work:
-            source, target = work.read(x), work.write(y)   # host arrays travel, and come back
-            work.launch(kernel(size, threads=128), blocks, Arguments(source.address, ...))
-    return origin.wrap(y)
+    with Work(gpu, origin.stream) as work:
+        target, source = work.write(y), work.read(x)   # host arrays travel, and come back
+        work.launch(kernel(size, threads=128), blocks, Arguments(source.address, ...))
 
 Take strides from what `read` and `write` return. `kernels/cuda/block.py` says how to write a
 kernel; `kernels/cuda/images.py` pads and finishes, and `frames.py` here fills its records. Tests
@@ -33,15 +24,8 @@ from . import driver
 from .driver import Gpu, Launch
 
 
-def choose_gpu(device: str | None, origin: Origin) -> Gpu | None:
-    """Where a call runs. "auto" stays where x is: only a caller with a cost model can do better."""
-    gpu = named_gpu(device, origin.device)
-    if gpu is None:
-        check_no_stream(device, origin)
-    return gpu
-
-
 def named_gpu(device: str | None, home: int | None) -> Gpu | None:
+    """Where a call runs, if x is on GPU `home`. "auto" stays there; `dispatch` can do better."""
     if device == "cpu" or (home is None and device in (None, "auto")):
         return None
     number = (device or "").partition(":")[2]
@@ -81,13 +65,14 @@ def _is_dense(array: Any) -> bool:
 class Work:
     """Use it in a `with`. The host waits at the end only if a host array is to be written."""
 
-    __slots__ = "_borrowed", "_followers", "_results", "gpu", "stream"
+    __slots__ = "_borrowed", "_followers", "_results", "_uploads", "gpu", "stream"
 
     def __init__(self, gpu: Gpu, stream: int | None) -> None:
         self.gpu, self.stream = gpu, stream or 0
         self._borrowed: list[int] = []
         self._followers: list[int] = []  # streams that must wait for this one
         self._results: list[tuple[DeviceArray, Array]] = []
+        self._uploads: list[Array] = []  # alive while the driver may be reading them
 
     def __enter__(self) -> "Work":
         self.gpu.__enter__()
@@ -117,14 +102,19 @@ class Work:
         return DeviceArray(address, array.shape, array.dtype, strides, self.gpu.index)
 
     def read(self, array: Array | DeviceArray) -> DeviceArray:
-        """The array on the GPU, ready for this stream. Host arrays get `dense_strides`."""
+        """The array on the GPU, ready for this stream. Host arrays get `dense_strides`.
+
+        Calling `write` first spares a host array a copy.
+        """
         if isinstance(array, DeviceArray):
             return self._ready(array)
         self._refuse_capture()
-        # The driver copies pageable memory before it returns, but reads pinned memory later.
-        if not (_is_dense(array) and _is_pageable(array)):
+        # The driver reads pinned memory after the call has returned, and any array may be pinned.
+        # So the caller's own is safe only if the host is going to wait for a result.
+        if not (_is_dense(array) and self._results):
             given, array = array, _laid_out_like(array)
             array[...] = given
+        self._uploads.append(array)
         uploaded = self._like(array)
         if array.size:
             self.gpu.upload(uploaded.address, array.ctypes.data, array.nbytes, self.stream)
@@ -199,11 +189,3 @@ class Work:
     def launch(self, kernel: Kernel, blocks: int, arguments: Any) -> None:
         """Any number of blocks, also none. A plan keeps a `driver.Launch`, which is quicker."""
         Launch(self.gpu, kernel, blocks, arguments)(self.stream)
-
-
-def _is_pageable(array: Array) -> bool:
-    """Whether NumPy allocated the memory. Another library may have pinned its own."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray) and not owner.flags.owndata:
-        owner = owner.base
-    return isinstance(owner, np.ndarray)

@@ -1,5 +1,6 @@
 """Numba's device arrays, and any others with the CUDA Array Interface. Results are Numba's."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,11 @@ def _described(name: str, value: Any, device: int | None = None) -> DeviceArray:
     if device is None:
         device = driver.device_of(address) if address else driver.gpu(None).index
     strides, stream = interface.get("strides"), interface.get("stream")
-    geometry = tuple(interface["shape"]), dtype, strides and tuple(strides)
+    shape, strides = tuple(interface["shape"]), strides and tuple(strides)
     # Numba names no stream for its default one either, which may hold work.
-    return DeviceArray(address, *geometry, device, stream or 0, value, is_bound=bool(stream))
+    return DeviceArray(
+        address, shape, dtype, strides, device, stream or 0, value, None, bool(stream)
+    )
 
 
 class _OnGpu(DeviceOrigin):
@@ -34,7 +37,8 @@ class _OnGpu(DeviceOrigin):
         self._first, self.stream_owner = first, getattr(first.owner, "stream", None)
 
     def owns(self, value: Any) -> bool:
-        return hasattr(value, "__cuda_array_interface__")
+        is_like_x = type(value) is type(self._first.owner)  # the interface is slow to make
+        return is_like_x or hasattr(value, "__cuda_array_interface__")
 
     def view(self, name: str, value: Any) -> DeviceArray:
         is_known = value is self._first.owner and name != "out"
@@ -49,6 +53,7 @@ class _OnGpu(DeviceOrigin):
             return _described("out", cuda.device_array(shape, dtype, stream=stream), self.device)
 
 
+@functools.cache
 def _numba() -> Any:
     from numba import cuda
 

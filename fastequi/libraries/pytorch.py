@@ -18,9 +18,7 @@ _REAL = {torch.float32, torch.float64, torch.float16, torch.uint8, torch.int32, 
 class _Exported(tuple[Any]):
     """A capsule for NumPy. `Tensor.__dlpack__` takes longer than a small convolution."""
 
-    def __dlpack__(
-        self, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
-    ) -> Any:
+    def __dlpack__(self, **_: Any) -> Any:
         return self[0]
 
 

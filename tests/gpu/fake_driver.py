@@ -1,5 +1,7 @@
 """A stand-in for NVIDIA's driver bindings, whose two GPUs are the emulator and host memory.
 
+The second has no memory pools, like some virtual GPUs.
+
 It refuses what the real one does: calls with no current context, a kernel or memory of another
 device, and unsafe calls while a stream is being captured.
 """
@@ -24,6 +26,7 @@ Status = enum.IntEnum(
         "CUDA_ERROR_NO_DEVICE": 100,
         "CUDA_ERROR_INVALID_CONTEXT": 201,
         "CUDA_ERROR_INVALID_HANDLE": 400,
+        "CUDA_ERROR_NOT_SUPPORTED": 801,
         "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": 900,
     },
 )
@@ -51,6 +54,7 @@ class FakeDriver:
         "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
         "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
         "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
+        "CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED",
     )
     CUpointer_attribute = _enum("CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL")
     CUstreamCaptureMode = _enum("CU_STREAM_CAPTURE_MODE_GLOBAL", "CU_STREAM_CAPTURE_MODE_RELAXED")
@@ -143,7 +147,7 @@ class FakeDriver:
         return index
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        return (9, 0, self.multiprocessors)[attribute - 1]
+        return (9, 0, self.multiprocessors, device == 0)[attribute - 1]
 
     multiprocessors = 1  # so that small problems get the tiles of large ones
 
@@ -191,6 +195,8 @@ class FakeDriver:
 
     def _cuMemPoolCreate(self, properties):
         self._unsafe_in_capture()
+        if properties.location.id:
+            raise _Refused("NOT_SUPPORTED")
         return properties.location.id
 
     def _cuMemAlloc(self, size):

@@ -111,6 +111,23 @@ def test_views_on_the_host(expected):
     assert_same(*(fe.conv2d(x, W, layout="NHWC", device=device) for device in ("cuda", "cpu")))
 
 
+def test_a_gpu_without_memory_pools(fake, expected):
+    assert_same(fe.conv2d(X, W, B, device="cuda:1", **OPTIONS), expected)
+    assert fake.names().count("cuMemAlloc") == fake.names().count("cuMemFree") > 0
+
+
+def test_the_callers_memory_is_uploaded_only_if_the_host_waits(fake, to_device):
+    """It may be pinned, and then the driver reads it after the call has returned."""
+
+    def uploaded():
+        return {call[2] for call in fake.calls if call[0] == "cuMemcpyHtoDAsync"}
+
+    fe.conv2d(to_device(X), W, **OPTIONS)
+    assert uploaded() and W.ctypes.data not in uploaded()
+    fe.conv2d(X, W, device="cuda", **OPTIONS)
+    assert X.ctypes.data in uploaded()
+
+
 def test_empty_batch(layer, to_device):
     assert layer(to_device(X[:0])).shape == fe.conv2d(X[:0], W, device="cuda", **OPTIONS).shape
 
