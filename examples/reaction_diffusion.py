@@ -17,9 +17,9 @@ DIFFUSION = np.array([[LAPLACIAN], [LAPLACIAN / 2]])  # one kernel for each chem
 
 def react(u, v, diffused_u, diffused_v):
     reaction = u * v * v
-    return u + diffused_u - reaction + FEED - FEED * u, v + diffused_v + reaction - (
-        FEED + KILL
-    ) * v
+    new_u = u + diffused_u - reaction + FEED - FEED * u
+    new_v = v + diffused_v + reaction - (FEED + KILL) * v
+    return new_u, new_v
 
 
 react_in_one_cell = njit(react)

@@ -21,12 +21,23 @@ NEEDS = {
 }
 
 
+def fetch_resnet_or_skip():
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        pytest.skip(f"the model hub did not give the ResNet's weights ({type(error).__name__})")
+
+
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.stem)
 def test_example(example, tmp_path):
     packages, arguments = NEEDS[example.stem]
     for package in packages:
         pytest.importorskip(package)
     image = pytest.importorskip("matplotlib.image")
+    if "huggingface_hub" in packages:
+        fetch_resnet_or_skip()
     variables = {"PYTHONPATH": str(Path(fastequi.__file__).parents[1]), "MPLBACKEND": "agg"}
     printed = subprocess.check_output(
         [sys.executable, example, *arguments], cwd=tmp_path, env=os.environ | variables, text=True
