@@ -13,7 +13,7 @@ def main() -> None:
     commands = parser.add_subparsers(title="commands")
     command = commands.add_parser("info", help="print versions, CPU, threads, GPU and cache folder")
     command.set_defaults(run=lambda _: info.run())
-    command = commands.add_parser("warmup", help="compile the CPU's convolution kernels ahead")
+    command = commands.add_parser("warmup", help="compile the CPU's common kernels ahead")
     command.add_argument(
         "--dtype",
         nargs="+",
@@ -22,7 +22,15 @@ def main() -> None:
         metavar="TYPE",
         help=f"the types of input, of {', '.join(warmup.DTYPES)} (default: the first three)",
     )
-    command.set_defaults(run=lambda arguments: warmup.run(arguments.dtype))
+    command.add_argument(
+        "--only",
+        nargs="+",
+        choices=warmup.PARTS,
+        default=list(warmup.PARTS),
+        metavar="PART",
+        help=f"what to compile, of {', '.join(warmup.PARTS)} (default: all)",
+    )
+    command.set_defaults(run=lambda arguments: warmup.run(arguments.dtype, arguments.only))
     arguments = parser.parse_args()
     arguments.run(arguments)
 

@@ -48,5 +48,11 @@ def test_after_warmup_other_calls_compile_nothing():
             with event.install_recorder("numba:compiler_lock") as compiled:
                 fastequi.conv2d(np.ones(size, "f4"), np.ones(shape), padding="same", **options)
             assert not compiled.buffer, (shape, options)
+        x = np.ones((3, 16, 40, 50), "f4")
+        with event.install_recorder("numba:compiler_lock") as compiled:
+            fastequi.conv_transpose2d(x, np.ones((16, 16, 3, 3), "f4"), padding=1)
+            fastequi.conv2d_weight_grad(x, (16, 16, 3, 3), x, padding=1)
+            fastequi.global_avg_pool2d(fastequi.max_pool2d(fastequi.translate(x, (3, 4)), 2))
+        assert not compiled.buffer
     """
     assert run_python(code).startswith("[ 1/")

@@ -1,13 +1,17 @@
-"""Fill the disk cache, by convolving a small input with each kind of weight."""
+"""Fill the disk cache, by making each common kind of call on a small input."""
 
+import functools
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .. import conv2d
+import fastequi as fe
+
+from ..arrays import Array
+from ..dtypes import DType
 from ..kernels.activations import ACTIVATIONS
 from ..kernels.cpu import compiler
 
@@ -30,27 +34,74 @@ _KINDS: dict[str, list[tuple[tuple[int, ...], dict[str, Any]]]] = {
     ],
     "activations": [((3, 3), {"activation": name}) for name in ACTIVATIONS],
 }
+_TRAINED = "small filters", "layers", "strided layers", "wide layers", "depthwise layers"
 
 
-def run(dtypes: Sequence[str]) -> None:
+def _inputs(dtype: DType, channels: int) -> Iterator[tuple[Array, str]]:
+    yield np.ones((2, channels, 32, 32), dtype), "NCHW"
+    yield np.ones((2, 32, 32, channels), dtype), "NHWC"
+
+
+def _calls(kind: str, dtype: DType) -> Iterator[tuple[Array, Array, dict[str, Any]]]:
+    """x, the weight and the options."""
+    for shape, options in _KINDS[kind]:
+        channels = shape[1] * options.get("groups", 1) if len(shape) == 4 else _CHANNELS
+        for x, layout in _inputs(dtype, channels):
+            if not (dtype.kind == "c" and "activation" in options):
+                yield x, np.ones(shape, np.float32), options | {"layout": layout}
+
+
+def _convolve(kind: str, dtype: DType) -> None:
+    for x, weight, options in _calls(kind, dtype):
+        for exact, result in itertools.product((True, False), (None, dtype)):
+            fe.conv2d(x, weight, exact=exact, dtype=result, **options)
+
+
+def _differentiate(kind: str, dtype: DType) -> None:
+    for x, weight, options in _calls(kind, dtype):
+        for mode in ("zeros", "reflect"):  # a mirrored border is folded back
+            options |= {"padding": "same", "padding_mode": mode}
+            y = fe.conv2d(x, weight, **options)
+            fe.conv_transpose2d(y, weight, **options)
+            fe.conv2d_weight_grad(x, weight.shape, y, **options)
+
+
+def _pool(dtype: DType) -> None:
+    pools = [(fe.avg_pool2d, fe.global_avg_pool2d), (fe.max_pool2d, fe.global_max_pool2d)]
+    for x, layout in itertools.chain(_inputs(dtype, _CHANNELS), _inputs(dtype, 64)):
+        for local, whole in pools[: 1 if dtype.kind == "c" else 2]:
+            whole(x, layout=layout)
+            for size, stride in itertools.product((2, 3), (1, 2)):
+                local(x, size, stride, layout=layout)
+        fe.blur_pool2d(x, layout=layout)
+
+
+def _move(dtype: DType) -> None:
+    for x, layout in itertools.chain(_inputs(dtype, _CHANNELS), _inputs(dtype, 64)):
+        fe.translate(x, (1, 1), layout=layout)
+        fe.polyphase_upsample2d(*fe.polyphase_downsample2d(x, layout=layout), layout=layout)
+
+
+PARTS: dict[str, dict[str, Callable[[DType], None]]] = {
+    "conv2d": {kind: functools.partial(_convolve, kind) for kind in _KINDS},
+    "gradients": {f"gradients of {k}": functools.partial(_differentiate, k) for k in _TRAINED},
+    "toolkit": {"pools": _pool, "shifts and sampling": _move},
+}
+
+
+def run(dtypes: Sequence[str], parts: Sequence[str]) -> None:
     folder = compiler.cache_folder()
     if folder is None:
         raise SystemExit("No folder is writable, so nothing would be kept. Set NUMBA_CACHE_DIR.")
-    steps = list(itertools.product(dtypes, _KINDS))
-    for number, (dtype, kind) in enumerate(steps, 1):
-        print(f"[{number:2}/{len(steps)}] {dtype} {kind}".ljust(36), end="", flush=True)
+    steps = [
+        (dtype, name, step)
+        for dtype, part in itertools.product(map(np.dtype, dtypes), parts)
+        for name, step in PARTS[part].items()
+        if part != "gradients" or dtype.kind in "fc"
+    ]
+    for number, (dtype, name, step) in enumerate(steps, 1):
+        print(f"[{number:2}/{len(steps)}] {dtype} {name}".ljust(50), end="", flush=True)
         start = time.perf_counter()
-        for weight_shape, options in _KINDS[kind]:
-            _convolve(np.dtype(dtype), weight_shape, options)
+        step(dtype)
         print(f"{time.perf_counter() - start:5.1f} s")
     print(f"The machine code is in {folder}")
-
-
-def _convolve(dtype: np.dtype[Any], weight_shape: tuple[int, ...], options: dict[str, Any]) -> None:
-    if dtype.kind == "c" and "activation" in options:
-        return
-    channels = weight_shape[1] * options.get("groups", 1) if len(weight_shape) == 4 else _CHANNELS
-    inputs = {"NCHW": (channels, 32, 32), "NHWC": (32, 32, channels)}
-    for layout, exact, result in itertools.product(inputs, (True, False), (None, dtype)):
-        x, weight = np.ones(inputs[layout], dtype), np.ones(weight_shape, np.float32)
-        conv2d(x, weight, layout=layout, exact=exact, dtype=result, **options)
