@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from . import reference
 from .cuda import cuda_available
 from .functional import conv2d
-from .layer import Conv2d, Plan
+from .layer import Conv2d
+from .plan import Plan
 from .threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""`Conv2d`, which prepares its weights once, and its `Plan` for each kind of input."""
+"""`Conv2d`, which prepares its weights once, and keeps a `Plan` for each kind of input."""
 
 import dataclasses
 import functools
@@ -10,115 +10,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import dtypes, jitted, low_rank, threads
-from .arrays import (
-    NUMPY,
-    Array,
-    Origin,
-    accept,
-    as_array,
-    c_strides,
-    detached,
-    is_chunked,
-    overlap,
-    spec,
-)
+from . import dtypes, low_rank, threads
+from .arrays import NUMPY, Array, Origin, accept, as_array, detached, is_chunked, overlap, spec
 from .dispatch import dispatch, execute
-from .kernels.cpu.records import Tables
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, integer, parse_options
+from .plan import Plan
 from .problem import Spec, check_allocation, check_weights, describe
-from .schedule import Schedule
 from .weights import real_weights
 
 CACHED_PLANS = 64
-
-
-class Plan:
-    """Everything decided for one shape and type of input. Made by `Conv2d.plan`."""
-
-    _numba_type_ = jitted.plan_type
-
-    def __init__(self, x: Spec, schedule: Schedule, prepared: Any) -> None:
-        self.x_shape, self.x_dtype = x.shape, x.dtype
-        self.out_shape, self.out_dtype = schedule.problem.out_shape, schedule.problem.out.dtype
-        self._schedule, self._prepared, self._run = schedule, prepared, schedule.run
-        self._tables = Tables()
-
-    def __call__(self, x: Any, out: Any) -> Any:
-        """Fill and return `out`. Both arrays are C-contiguous, and they do not overlap."""
-        if not (
-            type(x) is type(out) is np.ndarray
-            and x.shape == self.x_shape
-            and out.shape == self.out_shape
-            and x.dtype is self.x_dtype
-            and out.dtype is self.out_dtype
-            and x.flags.c_contiguous
-            and out.flags.carray
-        ):
-            return self._call_checked(x, out)
-        if x is out or not (x.flags.owndata and out.flags.owndata):
-            _check_apart(x, out)
-        self._run(x, self._prepared, out)
-        return out
-
-    def _call_checked(self, x: Any, out: Any) -> Any:
-        if isinstance(x, list | tuple):
-            raise TypeError(f"x must be an array for a plan, got {type(x).__name__}")
-        x, origin = accept("x", x)
-        schedule, y = self._schedule, origin.writable(out)
-        if origin.device is not None and not (
-            schedule.on_gpu or schedule.problem.options.device == "cpu"
-        ):
-            raise ValueError("x is on a GPU, but this plan is for the CPU; use device='cuda'")
-        _check_planned("x", x, self.x_shape, self.x_dtype)
-        _check_planned("out", y, self.out_shape, self.out_dtype)
-        _check_apart(x, y)
-        execute(schedule, x, self._prepared, y, origin)
-        return out
-
-    @functools.cached_property
-    def _record(self) -> int:
-        """What a jitted function is given in place of the plan."""
-        if self._schedule.on_gpu:
-            raise TypeError(f"a jitted function needs a CPU plan, not {self._schedule.device}")
-        arrays = (self.x_dtype, self.x_shape), (self.out_dtype, self.out_shape)
-        return jitted.record(self._tables, self._schedule.job, self._prepared.ctypes.data, *arrays)
-
-    def __repr__(self) -> str:
-        schedule = self._schedule
-        threads, scratch = f"{schedule.threads}, sharing {schedule.tasks} tasks", "bytes"
-        if schedule.on_gpu:
-            threads = f"{schedule.threads} in each of {schedule.tasks} blocks"
-            scratch = "bytes of shared memory in each block"
-        lines = {
-            "problem": schedule.problem,
-            "device": f"{schedule.device}, {schedule.device_reason}",
-            "algorithm": schedule.algorithm,
-            "why": schedule.reason,
-            "threads": threads,
-            "output": f"{self.out_shape} {self.out_dtype}",
-            "scratch": f"{schedule.scratch_bytes} {scratch}",
-        }
-        return "\n".join(f"{name + ':':11}{value}" for name, value in lines.items())
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a plan holds machine code; pickle its layer, and call layer.plan again")
-
-
-def _check_planned(name: str, array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if array.shape != shape:
-        raise ValueError(f"{name} must have the planned shape {shape}, got {array.shape}")
-    if array.dtype != dtype:
-        raise TypeError(f"{name} must have the planned type {dtype}, got {array.dtype}")
-    if array.strides == (dense := c_strides(shape, dtype.itemsize)) or 0 in shape:
-        return
-    if any(size > 1 and a != b for size, a, b in zip(shape, array.strides, dense, strict=True)):
-        raise ValueError(f"{name} must be C-contiguous for a plan; the layer takes any strides")
-
-
-def _check_apart(x: Any, out: Any) -> None:
-    if overlap(x, out):
-        raise ValueError("out overlaps x; a plan needs separate arrays, or call the layer")
 
 
 def _frozen_copy(name: str, value: ArrayLike) -> Array:
