@@ -28,10 +28,10 @@ def real_bias(problem: Problem, bias: Array | None) -> Array:
 
 def _as_real(problem: Problem, weight: Array, bias: Array | None) -> tuple[Array, Array]:
     """Each complex weight as a 2x2 matrix on (real, imaginary) channels, or its first column."""
-    channels, rounded = problem.out.shape.channels, problem.types.rounded
-    kernel = weight.shape[-2:]
+    kernel, rounded = weight.shape[-2:], problem.types.rounded
     if problem.shares_kernel:
-        weight = np.broadcast_to(weight, (channels, 1, *kernel))
+        weight = np.broadcast_to(weight, (problem.out.shape.channels, 1, *kernel))
+    channels = len(weight)
     weight = weight.astype(rounded)
     matrix = np.array([[weight.real, -weight.imag], [weight.imag, weight.real]])
     matrix = matrix[:, : 1 + problem.types.reads_complex].transpose(2, 0, 3, 1, 4, 5)
