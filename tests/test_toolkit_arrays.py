@@ -54,6 +54,15 @@ def test_the_mean_of_a_chunked_plane_has_the_same_bits(dtype, rng):
 
 
 @pytest.mark.parametrize("pool", [fe.global_avg_pool2d, fe.global_max_pool2d])
+@pytest.mark.parametrize("rows", [(12,), (0, 12), (5, 0, 7)])
+def test_global_pools_skip_empty_chunks(pool, rows):
+    da = pytest.importorskip("dask.array")
+    chunked = da.from_array(X, ((1, 0, 2), (0, 2, 1), rows, (18,)))
+    assert_same(pool(chunked).compute(), pool(X))
+    assert_same(pool(chunked[1:, 1] * 2)[1].compute(), pool(X[2, 1] * 2))
+
+
+@pytest.mark.parametrize("pool", [fe.global_avg_pool2d, fe.global_max_pool2d])
 def test_a_chunked_plane_is_never_all_in_memory(pool):
     da = pytest.importorskip("dask.array")
     alive, most, lock = weakref.WeakValueDictionary(), [], threading.Lock()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays import Array
 from ..dtypes import FLOAT64, format_of
 from ..kernels import reductions
 from ..kernels.cpu import planes, pool
@@ -107,8 +108,19 @@ class PlaneJobs:
         stages = self._details.stages._asdict()
         chosen = planes.Stages(**{name: stages[name] * (name in names) for name in stages})
         details, task = self._details._replace(stages=chosen), planes.reduce_planes()
-        work = jobs.Work(task, details, Tables(), self._blocking, self._scratch)
+        blocking = self._blocking
+        if not (chosen.peaks or chosen.sums):  # only the first band's state, and no cell, is read
+            blocking = jobs.spread(blocking.tasks // self.bands, 0, 1)
+        work = jobs.Work(task, details, Tables(), blocking, self._scratch)
         return jobs.schedule(self._problem, self._operation, work)
+
+
+def merged(states: Array) -> Array:
+    """Of the states of some planes' pieces, (pieces, ..., words, images, channels)."""
+    total: Array = np.maximum.reduce(states)
+    sums = np.s_[..., reductions.SUMS[0] :, :, :]
+    np.add.reduce(states[sums], out=total[sums])
+    return total
 
 
 @as_real
@@ -122,10 +134,9 @@ def whole_planes(operation: str, problem: Problem, available: int) -> Schedule:
     def run(x: Any, _: Any, out: Any) -> None:
         states = np.zeros(shape, np.int64)
         peaks.run(x, states, out)
-        states[:] = states.max(0)
         if operation != "global max":
+            states[:] = np.maximum.reduce(states)
             sums.run(x, states, out)
-            states[0, 2:] = states[:, 2:].sum(0)
-        conclude.run(x, states, out)
+        conclude.run(x, merged(states), out)
 
     return dataclasses.replace(peaks, run=run, job=0)

@@ -1,13 +1,12 @@
 """A layer with a convolution's windows and none of its weight sharing."""
 
-import dataclasses
-import math
 from typing import Any
 
 import numpy as np
 
 from .. import dtypes
 from ..arrays import Array, accept, as_array, is_chunked
+from ..dtypes import DType
 from ..options import ModeLike, PaddingLike, PairLike, parse_options
 from ..problem import Problem, Spec, describe
 from ..weights import real_weights
@@ -35,21 +34,25 @@ def locally_connected2d(
     The other arguments are `conv2d`'s.
     """
     weight, bias = as_array("weight", weight), None if bias is None else as_array("bias", bias)
-    specs = Spec(weight.shape, weight.dtype), None if bias is None else Spec(bias.shape, bias.dtype)
-    arguments = *specs, stride, padding, padding_mode, fill, layout, device
+    arguments = (
+        weight.shape, weight.dtype, *((None, None) if bias is None else (bias.shape, bias.dtype)),
+        stride, padding, padding_mode, fill, layout, device,
+    )  # fmt: skip
     if is_chunked(x):
         from . import lazy
 
         return lazy.locally_connected(_described, x, arguments, _real_arrays, weight, bias)
     x, origin = accept("x", x)
-    schedule = plan(_described, x, origin, *arguments)
+    schedule = plan(_described, x, origin, arguments)
     return origin.wrap(run(schedule, x, origin, _real_arrays(schedule.problem, weight, bias)))
 
 
 def _described(
     x: Input,
-    weight: Spec,
-    bias: Spec | None,
+    weight_shape: tuple[int, ...],
+    weight_type: DType,
+    bias_shape: tuple[int, ...] | None,
+    bias_type: Any,
     stride: Any,
     padding: Any,
     mode: Any,
@@ -57,6 +60,8 @@ def _described(
     layout: Any,
     device: Any,
 ) -> Operation:
+    weight = Spec(weight_shape, weight_type)
+    bias = None if bias_shape is None else Spec(bias_shape, bias_type)
     options = parse_options(
         stride, padding, padding_mode=mode, fill=fill, layout=layout, device=device
     )
@@ -82,9 +87,7 @@ def _described(
 
 def _real_arrays(problem: Problem, weight: Array, bias: Array | None) -> tuple[Array, Array]:
     """`real_weights`, with each pixel's outputs counted as channels of their own."""
-    outputs, out = math.prod(weight.shape[:3]), problem.out
-    flat = dataclasses.replace(
-        problem, out=out._replace(shape=out.shape._replace(channels=outputs))
-    )
-    biases = np.broadcast_to(0 if bias is None else bias, weight.shape[:3]).ravel()
-    return real_weights(flat, weight.reshape(outputs, *weight.shape[3:]), biases)
+    biases = np.zeros(weight.shape[:3], problem.types.precision if bias is None else bias.dtype)
+    if bias is not None:
+        biases[...] = bias
+    return real_weights(problem, weight.reshape(-1, *weight.shape[3:]), biases.ravel())

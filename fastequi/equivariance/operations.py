@@ -143,16 +143,17 @@ def apply(describer: Describer, x: Any, *arguments: Any, weights: Any = _NO_WEIG
 
             return lazy.apply(describer, x, arguments, weights)
         x, origin = accept("x", x)
-    return origin.wrap(run(plan(describer, x, origin, *arguments), x, origin, weights))
+    return origin.wrap(run(plan(describer, x, origin, arguments), x, origin, weights))
 
 
-def plan(describer: Describer, x: Any, origin: Origin, *arguments: Any) -> Schedule:
+def plan(describer: Describer, x: Any, origin: Origin, arguments: tuple[Any, ...]) -> Schedule:
     key = x.shape, x.dtype, x.strides, origin.channels_last, threads.count, origin.device
     return _recall_plan(describer, key, *arguments)
 
 
 def run(schedule: Schedule, x: Any, origin: Origin, weights: Any = _NO_WEIGHTS) -> Any:
-    out = origin.empty(schedule.problem.out_shape, schedule.problem.out.dtype)
+    problem = schedule.problem
+    out = (np.empty if origin is NUMPY else origin.empty)(problem.out_shape, problem.out.dtype)
     if origin.device is None and not schedule.on_gpu:
         schedule.run(x, weights, out)
     else:

@@ -23,7 +23,7 @@ def strongest(x: Any, origin: Origin, sampling: Schedule) -> Array:
     """The (images, 2) phases of the grids of largest norm, among those that `sampling` can keep."""
     options = sampling.problem.options
     if origin.device is None and not sampling.on_gpu:
-        estimate = plan(_clear_phases, x, origin, options.stride, options.layout)
+        estimate = plan(_clear_phases, x, origin, (options.stride, options.layout))
         phases: Array = run(estimate, x, NUMPY)
         if UNDECIDED not in phases.ravel().tolist():
             return phases
@@ -51,7 +51,7 @@ def _strongest_exactly(x: Any, origin: Origin, options: Options) -> Array:
         grid = _sliced(x, arranged.pick(cells))
         arguments = options.layout or "NCHW", options.device, "global rms"
         rms[:, index] = on_cpu(
-            run(plan(operations.whole_planes, grid, origin, *arguments), grid, origin)
+            run(plan(operations.whole_planes, grid, origin, arguments), grid, origin)
         )
 
     def image(n: int) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from ..arrays import Array
 from ..functional import conv2d
 from ..options import ModeLike, PaddingLike, Pair, PairLike, pair, parse_options
+from ..recall import remembered
 from . import operations
 from .operations import Input, Operation, apply
 
@@ -112,7 +113,7 @@ def blur_pool2d(
     """
     return conv2d(
         x,
-        binomial_kernel(pair("kernel_size", kernel_size)),
+        _blur_kernel(kernel_size),
         None,
         stride,
         "same" if padding is None else padding,
@@ -135,3 +136,6 @@ def binomial_kernel(size: Pair) -> Array:
     kernel = np.outer(rows, columns)
     kernel.flags.writeable = False
     return kernel
+
+
+_blur_kernel = remembered(lambda size: binomial_kernel(pair("kernel_size", size)))

@@ -41,7 +41,7 @@ def polyphase_downsample2d(
         phase = _checked_lazily(phase, problem)
         return lazy.resample(functools.partial(_block, _downsampling, problem), problem, x, phase)
     x, origin = accept("x", x)
-    schedule = plan(_downsampling, x, origin, stride, layout, device)
+    schedule = plan(_downsampling, x, origin, (stride, layout, device))
     problem = schedule.problem
     chosen = phases.strongest(x, origin, schedule) if phase is None else _checked(phase, problem)
     return origin.wrap(run(schedule, x, origin, chosen)), operations.placed(chosen, origin)
@@ -60,14 +60,14 @@ def _downsampling(x: Input, stride: Any, layout: Any, device: Any) -> Operation:
 
 def _strongest_in_block(problem: Problem, x: Any) -> Array:
     x, options = np.asarray(x), problem.options
-    schedule = plan(_downsampling, x, NUMPY, options.stride, "NCHW", options.device)
+    schedule = plan(_downsampling, x, NUMPY, (options.stride, "NCHW", options.device))
     return phases.strongest(x, NUMPY, schedule)[:, None, None]
 
 
 def _block(describer: Any, problem: Problem, x: Any, phase: Array) -> Any:
     """A polyphase step on whole samples of a Dask array."""
     x, options = np.asarray(x), problem.options
-    schedule = plan(describer, x, NUMPY, options.stride, "NCHW", options.device)
+    schedule = plan(describer, x, NUMPY, (options.stride, "NCHW", options.device))
     return run(schedule, x, NUMPY, _checked(phase[:, 0, 0], schedule.problem))
 
 
@@ -115,7 +115,7 @@ def polyphase_upsample2d(
         step = functools.partial(_block, _upsampling, problem)
         return lazy.resample(step, problem, y, _checked_lazily(phase, problem))[0]
     y, origin = accept("y", y)
-    schedule = plan(_upsampling, y, origin, stride, layout, device)
+    schedule = plan(_upsampling, y, origin, (stride, layout, device))
     return origin.wrap(run(schedule, y, origin, _checked(phase, schedule.problem)))
 
 

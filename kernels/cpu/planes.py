@@ -252,7 +252,7 @@ def reduce_planes(task: Any) -> None:
 
     with when(stages.exchange.differs(0)):
         call_routine(stages.exchange, Copy(words, *own, *shared))
-    with when(stages.conclude.differs(0) & band.equals(0)):
+    with when(stages.conclude.differs(0)):
         call_routine(stages.conclude, state)
         results, value = task.scratch + STATE_WORDS * job.pitch, job.result_size
         packed, to = Axes(size.channels * value, value, 0, 0), task.out + offset(at, job.out)
