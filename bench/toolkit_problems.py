@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,13 @@ class Call(Workload):
     @property
     def function(self) -> str:
         return self.name.split("#")[0]
+
+    def image(self) -> Array:
+        """x in the call's layout. A view's columns must differ, or polyphase grids would tie."""
+        x = self.arrays()[0]
+        if self.view:
+            x[...] = replace(self, view=None).arrays()[0]
+        return x
 
     def local_weight(self) -> Array:
         weight = np.random.default_rng(1).random((*self.out[2:], *self.weight), np.float32)

@@ -56,7 +56,7 @@ def _call(engine: str, call: Call) -> Timed:
     is_lazy = engine in ("dask", "dask.array")
     require(call.function in PEERS.get("dask.array" if is_lazy else engine, call.name), "a peer")
     require(call.chunks or not is_lazy, "chunks")
-    x = call.arrays()[0]
+    x = call.image()
     if engine == "tensor":
         import torch
 

@@ -39,7 +39,7 @@ def reduced(name: str, problem: Problem, x: Any) -> Any:
 
     # Each chunk of the result, and the chunks of x that hold its planes.
     pieces = {
-        (result, *(image, number)[kept]): [
+        (result, *[image, number][kept]): [
             (x.name, *arranged.pick((image, channel, *place)))
             for place in itertools.product(_filled(rows), _filled(columns))
         ]
