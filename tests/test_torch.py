@@ -9,6 +9,7 @@ from support import ACTIVATIONS, MODES, assert_same, run_python
 
 torch = pytest.importorskip("torch")
 from torch.autograd import gradcheck, gradgradcheck  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import fastequi.torch as ft  # noqa: E402
 
@@ -153,6 +154,29 @@ def test_module_reads_weights_changed_in_place():
     for value in (1, 2):
         layer.weight.data.fill_(value)
         assert torch.equal(layer(x), torch.full((1, 1, 3, 3), 9.0 * value))
+
+
+def test_tensors_can_still_be_resized():
+    """Sharded training frees a weight's storage between passes."""
+    x, weight, bias, grad = leaves((1, 2, 5, 5), (3, 2, 3, 3), (3,), (1, 3, 3, 3))
+    ft.conv2d(x, weight, bias).backward(grad)
+    assert all(tensor.untyped_storage().resizable() for tensor in (x, weight, bias, grad))
+
+
+def test_modes_profilers_and_special_tensors_see_the_operator():
+    x, weight, grads = leaves((1, 2, 5, 5), (3, 2, 3, 3), (4, 1, 3, 3, 3), dtype=torch.float32)
+    assert "fastequi.conv2d" in make_fx(lambda *pair: ft.conv2d(*pair))(x, weight).code
+    with torch.profiler.profile() as profile:
+        ft.conv2d(x, weight)
+    assert "fastequi::conv2d" in [event.name for event in profile.events()]
+    assert ft.conv2d(x.to("meta"), weight.to("meta")).shape == (1, 3, 3, 3)
+    assert torch.equal(ft.conv2d(x, weight._neg_view()), -ft.conv2d(x, weight))
+    torch.testing.assert_close(
+        *(
+            torch.autograd.grad(conv2d(x, weight), (x, weight), grads, is_grads_batched=True)
+            for conv2d in (ft.conv2d, torch.nn.functional.conv2d)
+        )
+    )
 
 
 def test_half_input_keeps_float32_weights():

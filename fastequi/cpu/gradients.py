@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import NUMPY, Array, Origin, on_cpu
+from ..arrays import NUMPY, Array, DeviceArray, Origin, on_cpu
 from ..cuda.work import check_no_stream, on_host
 from ..dispatch import dispatch
 from ..gradients.program import (
@@ -174,22 +174,21 @@ class CpuProgram:
         return [step.prepare and step.prepare(weight, bias, shared) for step in self._launches]
 
     def run_once(self, x: Any, weight: Any, bias: Any, out: Any, origin: Origin) -> None:
-        if self.shortcut and origin is NUMPY and type(weight) is np.ndarray and bias is None:
-            self.shortcut(x, self._launches[0].prepare(weight, None, None), out)  # type: ignore[misc]
+        if type(weight) is DeviceArray or type(bias) is DeviceArray:
+            weight, bias = on_cpu(weight), on_cpu(bias)
+        if self.shortcut and origin.device is None and origin.stream is None:
+            self.shortcut(x, self._launches[0].prepare(weight, bias, None), out)  # type: ignore[misc]
         else:
-            self.run(x, None, self.prepare(on_cpu(weight), on_cpu(bias)), out, origin)
+            self.run(x, None, self.prepare(weight, bias), out, origin)
 
     def run(self, x: Any, grad_output: Any, prepared: list[Any], out: Any, origin: Origin) -> None:
-        if origin is not NUMPY:
-            check_no_stream(self._device, origin)
+        if origin.device is not None:
             on_host(
-                origin,
-                lambda x, grad, out: self.run(x, grad, prepared, out, NUMPY),
-                x,
-                grad_output,
-                out,
+                origin, lambda x, y, out: self.run(x, y, prepared, out, NUMPY), x, grad_output, out
             )
             return
+        if origin.stream is not None:
+            check_no_stream(self._device, origin)
         arrays = [x, grad_output, out]
         for size in self._buffers:
             arrays.append(np.empty(size, np.uint8))

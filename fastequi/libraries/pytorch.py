@@ -22,6 +22,11 @@ class _Exported(tuple[Any]):
         return self[0]
 
 
+def plain_view(tensor: torch.Tensor) -> Any:
+    """Not `.numpy()`, after which the caller could never resize the tensor."""
+    return np.from_dlpack(_Exported((to_dlpack(tensor),)))
+
+
 class _OnHost(Origin):
     name = "a PyTorch tensor on the CPU"
 
@@ -29,9 +34,8 @@ class _OnHost(Origin):
         self.channels_last = channels_last
 
     def view(self, name: str, value: Any) -> Any:
-        # Not `.numpy()`, after which the caller could never resize the tensor.
         if type(value) in _PLAIN and _is_ordinary(value):
-            return np.from_dlpack(_Exported((to_dlpack(value),)))
+            return plain_view(value)
         return _through(np.from_dlpack, _readable(name, value))
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:

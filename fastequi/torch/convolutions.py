@@ -3,6 +3,7 @@
 Their tensors have four axes, NCHW, and their `padding` is (top, bottom, left, right).
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from torch import Tensor
 
 import fastequi
 
+from ..libraries.pytorch import plain_view
+from ..recall import CACHED_PLANS
 from .registry import Operator, empty_as, operator
 
 _WINDOW = (
@@ -31,18 +34,6 @@ class Window(NamedTuple):
     fill: complex = 0.0
     exact: bool = True
 
-    def keywords(self) -> dict[str, Any]:
-        stride, (top, bottom, left, right), dilation, groups, *modes, fill, exact = self
-        return {
-            "stride": tuple(stride),
-            "padding": ((top, bottom), (left, right)),
-            "dilation": tuple(dilation),
-            "groups": groups,
-            "padding_mode": tuple(modes),
-            "fill": fill,
-            "exact": exact,
-        }
-
     def excess(self, kernel: Sequence[int], axis: int) -> int:
         """The kernel's span less the padding."""
         span = self.dilation[axis] * (kernel[axis] - 1) + 1
@@ -52,26 +43,34 @@ class Window(NamedTuple):
         return [(size[a] - self.excess(kernel, a)) // self.stride[a] + 1 for a in (0, 1)]
 
     def linear(self) -> "Window":
-        return self._replace(fill=0.0)
+        return self._replace(fill=0.0) if self.fill else self
 
     def conjugate(self) -> "Window":
         return self._replace(fill=self.fill.conjugate()) if isinstance(self.fill, complex) else self
 
 
-def _operand(tensor: Tensor | None) -> Any:
-    """NumPy's view, if there is one, which is several microseconds quicker than DLPack's."""
-    if tensor is None or not tensor.is_cpu or tensor.dtype not in (torch.float32, torch.float64):
-        return None if tensor is None else tensor.detach()
-    return tensor.numpy(force=True)
+@functools.lru_cache(CACHED_PLANS, typed=True)
+def _bound(function: Operator, *fields: Any) -> Operator:
+    """`function` with a window's keywords, and an activation's if the fields go on."""
+    stride, (top, bottom, left, right), dilation, groups, *modes, fill, exact = fields[:8]
+    keywords = {}
+    if fields[8:]:
+        keywords["activation"] = fields[8:] if fields[8] == "leaky_relu" else fields[8]
+    return functools.partial(
+        function, stride=stride, padding=((top, bottom), (left, right)), dilation=dilation,
+        groups=groups, padding_mode=tuple(modes), fill=fill, layout="NCHW", exact=exact, **keywords,
+    )  # fmt: skip
+
+
+def _operand(tensor: Any) -> Any:
+    """NumPy's view of the usual tensors, which spares them the checks that `fastequi` makes."""
+    is_usual = tensor is not None and tensor.dtype is torch.float32 and tensor.is_cpu
+    return plain_view(tensor) if is_usual and not tensor.is_neg() else tensor
 
 
 def _save(ctx: Any, *tensors: Tensor | None) -> None:
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
-
-
-def _padded(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 def _slope(ctx: Any) -> Tensor | float:
@@ -93,12 +92,7 @@ class _Conv2d:
 
     @staticmethod
     def run(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Any:
-        *window, name, slope = rest
-        activation = (name, slope) if name == "leaky_relu" else name
-        keywords = Window(*window).keywords()
-        return fastequi.conv2d(
-            x, _operand(weight), _operand(bias), activation=activation, layout="NCHW", **keywords
-        )
+        return _bound(fastequi.conv2d, *rest)(x, _operand(weight), _operand(bias))
 
     @staticmethod
     def fake(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
@@ -116,8 +110,7 @@ class _Conv2d:
         (x, weight, *_), needs, window = ctx.saved_tensors, ctx.needs_input_grad, ctx.window
         if ctx.activation:
             grad = grad * _slope(ctx)
-        return _padded(
-            ctx,
+        return (
             conv_transpose2d(grad, weight.conj(), None, x.shape[2:], *window.linear())
             if needs[0]
             else None,
@@ -140,9 +133,8 @@ class _ConvTranspose2d:
 
     @staticmethod
     def run(y: Tensor, weight: Tensor, bias: Any, size: Any, *window: Any) -> Any:
-        keywords = Window(*window).keywords()
-        return fastequi.conv_transpose2d(
-            y, _operand(weight), _operand(bias), output_size=size, layout="NCHW", **keywords
+        return _bound(fastequi.conv_transpose2d, *window)(
+            y, _operand(weight), _operand(bias), output_size=size
         )
 
     @staticmethod
@@ -158,8 +150,7 @@ class _ConvTranspose2d:
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (y, weight), needs, window = ctx.saved_tensors, ctx.needs_input_grad, ctx.window
-        return _padded(
-            ctx,
+        return (
             conv2d(grad, weight.conj(), None, *window, None, 0.0) if needs[0] else None,
             conv2d_weight_grad(grad, y.conj(), weight.shape, weight.dtype, *window)
             if needs[1]
@@ -180,10 +171,7 @@ class _Conv2dWeightGrad:
 
     @staticmethod
     def run(x: Tensor, y: Tensor, shape: Any, dtype: Any, *window: Any) -> Any:
-        keywords = Window(*window).keywords()
-        return fastequi.conv2d_weight_grad(
-            x, shape, _operand(y), dtype=dtype, layout="NCHW", **keywords
-        )
+        return _bound(fastequi.conv2d_weight_grad, *window)(x, shape, _operand(y), dtype=dtype)
 
     @staticmethod
     def fake(x: Tensor, y: Tensor, shape: Any, dtype: Any, *window: Any) -> Tensor:
@@ -198,8 +186,7 @@ class _Conv2dWeightGrad:
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x, y), needs, window = ctx.saved_tensors, ctx.needs_input_grad, ctx.window
-        return _padded(
-            ctx,
+        return (
             conv_transpose2d(y.conj(), grad, None, x.shape[2:], *window.linear())
             if needs[0]
             else None,

@@ -1,6 +1,5 @@
 """The differentiable functions. They bring `conv2d`'s arguments to the operators' one form."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +9,17 @@ from torch import Tensor
 from .. import dtypes, geometry
 from ..arrays import as_array
 from ..gradients.describe import transposed_size
-from ..gradients.keys import recall_options
-from ..options import ActivationLike, ModeLike, Options, PaddingLike, PairLike, pair
+from ..options import ActivationLike, ModeLike, PaddingLike, PairLike, pair, parse_options
+from ..recall import remembered
 from . import convolutions
 from .convolutions import Window
-from .registry import constant
+from .registry import constant, is_recorded
 
 
 @constant
+@remembered
 def _parsed(height: int, width: int, *options: Any) -> Any:
-    return _fields(height, width, recall_options(*options))
-
-
-@functools.lru_cache(256)
-def _fields(height: int, width: int, parsed: Options) -> Any:
+    parsed = parse_options(*options)
     rows, columns = geometry.slide(0, height, parsed, 0), geometry.slide(0, width, parsed, 1)
     padding = rows.before, rows.after, columns.before, columns.after
     window = (
@@ -76,6 +72,20 @@ def _tensor(name: str, value: Any, x: Tensor) -> Tensor:
     )
 
 
+def promoted(x: Tensor, weight: Tensor, bias: Any, fill: complex, dtype: Any = None) -> Any:
+    """The tensors in the types that the operators take."""
+    if (weight.is_meta or (bias is not None and bias.is_meta)) and not x.is_meta:
+        raise ValueError(f"the weights are on the meta device, but the input is on {x.device}")
+    given, bias_type = x.dtype, None if bias is None else bias.dtype
+    is_uniform = weight.dtype == given and bias_type in (None, given)
+    if is_uniform and given.is_floating_point and dtype is None and not isinstance(fill, complex):
+        return x, weight, bias
+    result = _result_type(given, weight.dtype, bias_type, fill, dtype)
+    # Half types are summed in float32, so their weights keep that precision.
+    precise = torch.promote_types(result, torch.float32)
+    return x.to(result), weight.to(precise), None if bias is None else bias.to(precise)
+
+
 def _apply(
     run: Callable[..., Tensor], name: str, x: Tensor, weight: Any, bias: Any, stride: Any,
     padding: Any, dilation: Any, groups: int, mode: Any, fill: Any, activation: Any, layout: Any,
@@ -87,8 +97,6 @@ def _apply(
             f"{name} must be a tensor, got {type(x).__name__}; other arrays go to fastequi itself"
         )
     weight, bias = _tensor("weight", weight, x), None if bias is None else _tensor("bias", bias, x)
-    if not x.is_meta and (weight.is_meta or (bias is not None and bias.is_meta)):
-        raise ValueError(f"the weights are on the meta device, but {name} is on {x.device}")
     rank, shares_kernel = x.dim(), weight.dim() == 2
     if not (shares_kernel or weight.dim() == 4):
         raise ValueError(
@@ -100,23 +108,7 @@ def _apply(
     if not 2 <= rank <= 4 or (shares_kernel and not torch.compiler.is_compiling()):
         geometry.image_axes(tuple(x.shape), layout, None, name)
 
-    if (
-        dtype is not None
-        or x.dtype != weight.dtype
-        or not x.is_floating_point()
-        or isinstance(window.fill, complex)
-        or (bias is not None and bias.dtype != x.dtype)
-    ):
-        result = _result_type(
-            x.dtype, weight.dtype, None if bias is None else bias.dtype, window.fill, dtype
-        )
-        # Half types are summed in float32, so their weights keep that precision.
-        precise = torch.promote_types(result, torch.float32)
-        x, weight, bias = (
-            x.to(result),
-            weight.to(precise),
-            None if bias is None else bias.to(precise),
-        )
+    x, weight, bias = promoted(x, weight, bias, window.fill, dtype)
     if layout == "NHWC" and rank > 2:
         x = x.movedim(-1, -3)
     if rank < 4:
@@ -173,6 +165,21 @@ def conv2d(
     )  # fmt: skip
 
 
+def _sizes(
+    values: Any, kernel: Any, window: Window, output_padding: Any, wanted: Any
+) -> tuple[Any, list[int]]:
+    """The result's size, and the rows and columns that y lacks for it."""
+    least = [(values[a] - 1) * window.stride[a] + window.excess(kernel, a) for a in (0, 1)]
+    extra = _pair("output_padding", output_padding, 0)
+    if wanted is not None and not isinstance(wanted, tuple | list):
+        wanted = wanted, wanted
+    size = transposed_size(least, window.stride, window.dilation, extra, wanted)
+    return size, [n - have for n, have in zip(window.outputs(size, kernel), values, strict=True)]
+
+
+_recall_sizes = remembered(_sizes, trusted=3)
+
+
 def spread(
     y: Tensor,
     weight: Tensor,
@@ -182,14 +189,9 @@ def spread(
     output_size: Any = None,
 ) -> Tensor:
     """The transposed operator, given either way to name its size."""
-    values, kernel = y.shape[2:], weight.shape[2:]
-    least = [(values[a] - 1) * window.stride[a] + window.excess(kernel, a) for a in (0, 1)]
-    extra, wanted = _pair("output_padding", output_padding, 0), output_size
-    if wanted is not None and not isinstance(wanted, tuple | list):
-        wanted = wanted, wanted
-    size = transposed_size(least, window.stride, window.dilation, extra, wanted)
+    sizes = _sizes if is_recorded() else _recall_sizes
+    size, missing = sizes(y.shape[2:], weight.shape[2:], window, output_padding, output_size)
     # With more output padding than stride, y stands for a larger one that ends in zeros.
-    missing = [n - have for n, have in zip(window.outputs(size, kernel), values, strict=True)]
     if missing[0] or missing[1]:
         y = torch.constant_pad_nd(y, (0, missing[1], 0, missing[0]))
     bias = _per_channel(bias, weight.shape[1] * window.groups)

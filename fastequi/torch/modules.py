@@ -12,9 +12,11 @@ from .rules import Rules
 
 def batched(layer: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
     """PyTorch's layers also take one sample without its batch axis."""
-    if x.dim() not in (3, 4):
+    if x.dim() == 4:
+        return layer(x, *arguments)
+    if x.dim() != 3:
         raise ValueError(f"x must have shape (N, C, H, W) or (C, H, W), got {tuple(x.shape)}")
-    return layer(x, *arguments) if x.dim() == 4 else layer(x[None], *arguments)[0]
+    return layer(x[None], *arguments)[0]
 
 
 class Converted(nn.Module):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..equivariance.pooling import binomial_kernel
 from . import convolutions, grids, sampling
 from .convolutions import Window
-from .functional import conv2d, spread, window_of
+from .functional import promoted, spread, window_of
 from .registry import constant, is_transformed
 
 _INTERPOLATION_REACH = 2  # cells; bicubic's is the widest
@@ -20,11 +20,9 @@ _INTERPOLATION_REACH = 2  # cells; bicubic's is the widest
 
 def two(value: Any) -> tuple[Any, Any]:
     """PyTorch's pairs may also have a single item."""
+    if type(value) is tuple and len(value) == 2:
+        return value  # caches know the same object sooner than an equal one
     return (value[0], value[-1]) if isinstance(value, tuple | list) else (value, value)
-
-
-def _sides(window: Window) -> Any:
-    return tuple(window.padding[:2]), tuple(window.padding[2:])
 
 
 def _filter(x: Tensor, kernel: Tensor, window: Window) -> Tensor:
@@ -101,28 +99,23 @@ class Rules:
         if self.modes and self.modes != two(mode):
             mode, fill = self.modes, 0
         padding = padding if isinstance(padding, str) else two(padding)
-        options = {"padding_mode": mode, "fill": fill, "exact": exact}
-        if not self.downsample:
-            return conv2d(
-                input, weight, bias, two(stride), padding, two(dilation), groups, **options
-            )
+        kernel = weight.shape[2:]
+        window = window_of(kernel, two(stride), padding, two(dilation), groups, mode, fill, exact)
+        input, weight, bias = promoted(input, weight, bias, window.fill)
 
         def run(x: Tensor, window: Window) -> Tensor:
-            return conv2d(
-                x, weight, bias, window.stride, _sides(window), window.dilation, groups, **options
-            )
+            return convolutions.conv2d(x, weight, bias, *window, None, 0.0)
 
-        window = window_of(weight.shape[2:], two(stride), padding, two(dilation))
-        return self._strided(input, weight.shape[2:], window, run)
+        return self._strided(input, kernel, window, run) if self.downsample else run(input, window)
 
     def conv_transpose2d(
         self, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
         output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
     ) -> Tensor:  # fmt: skip
         # The transpose of a mirror is no mirror, so only wrapping carries over.
-        modes = tuple(mode if mode == "circular" else "zeros" for mode in two(self.modes))
+        modes = self.modes and tuple(m if m == "circular" else "zeros" for m in self.modes)
         window = window_of(
-            weight.shape[2:], two(stride), two(padding), two(dilation), groups, modes
+            weight.shape[2:], two(stride), two(padding), two(dilation), groups, modes or "zeros"
         )
         result = spread(input, weight, bias, window, two(output_padding))
         if self.downsample != "polyphase":

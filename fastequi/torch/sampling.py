@@ -51,8 +51,8 @@ class _GlobalAvgPool2d:
         ctx.shape = inputs[0].shape
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return (grad / (ctx.shape[2] * ctx.shape[3]))[..., None, None].expand(ctx.shape)
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ((grad / (ctx.shape[2] * ctx.shape[3]))[..., None, None].expand(ctx.shape),)
 
     @staticmethod
     def jvp(ctx: Any, dx: Tensor) -> Tensor:
