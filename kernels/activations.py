@@ -8,6 +8,7 @@ from .trace import F32, Value, fma, maximum, minimum, select
 # ln 2 in two parts; the first has so few bits that its multiples are exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 _SATURATED = 20.0  # 1 + exp(-2 * this) rounds to 1
+_LIFT = 96  # times 2 to this power, an exponential that would be subnormal is normal
 
 # Chebyshev fits, highest power first, of (a + 4) * exp(a*a / 2) * P(Z > a) in (a - 4) / (a + 4).
 _TAIL_32 = (
@@ -37,24 +38,33 @@ def _underflow(x: Value) -> float:
     return -104.0 if x.element == F32 else -746.0
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
-    """(p, a, b) with exp(x) = (1 + p) * a * b for x <= 0. Two powers of two reach subnormals."""
-    mantissa, bias, degree = (23, 127, 7) if x.element == F32 else (52, 1023, 13)
-    rounder = x.like(1.5 * 2.0**mantissa)
+def _layout(x: Value) -> tuple[int, int]:
+    """The bits in the mantissa, and the exponent's bias."""
+    return (23, 127) if x.element == F32 else (52, 1023)
+
+
+def _exp_parts(x: Value, lift: int) -> tuple[Value, Value]:
+    """(p, s) with exp(x) * 2**lift = (1 + p) * s for x <= 0. The power of two s must be normal."""
+    (mantissa, bias), degree = _layout(x), 7 if x.element == F32 else 13
+    rounder = 1.5 * 2.0**mantissa + bias + lift  # its lowest bits become the exponent of s
     shifted = fma(x, math.log2(math.e), rounder)
     whole = shifted - rounder
     rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
-    series = _polynomial(rest, [1 / math.factorial(k) for k in range(degree, 1, -1)])
-    exponent = shifted.bits() - rounder.bits()
-    halves = exponent >> 1, exponent - (exponent >> 1)
-    a, b = (((half + bias) << mantissa).as_float() for half in halves)
-    return fma(series * rest, rest, rest), a, b
+    series = _polynomial(rest, [1 / math.factorial(k) for k in range(degree, 0, -1)])
+    return series * rest, (shifted.bits() << mantissa).as_float()
 
 
-def _exp(x: Value) -> Value:
-    underflows = x < _underflow(x)  # and getting to zero by way of subnormals is slow
-    p, a, b = _exp_parts(select(underflows, 0, x))
-    return select(underflows, 0, fma(p, a, a) * b)
+def _lifted_exp(x: Value) -> Value:
+    p, s = _exp_parts(x, _LIFT)
+    return fma(p, s, s)
+
+
+def _lowered(x: Value) -> Value:
+    """x / 2**_LIFT for x >= 0, made in the bits, since a product that is subnormal is slow."""
+    mantissa, bias = _layout(x)
+    least = 2.0 ** (_LIFT + 1 - bias)  # adding this leaves a subnormal's bits in the mantissa
+    subnormal = (x + least).bits() - (_LIFT + 1 << mantissa)
+    return select(x < least, subnormal, x.bits() - (_LIFT << mantissa)).as_float()
 
 
 def relu(x: Value, slope: Value) -> Value:
@@ -66,13 +76,15 @@ def leaky_relu(x: Value, slope: Value) -> Value:
 
 
 def sigmoid(x: Value, slope: Value) -> Value:
-    small = _exp(-abs(minimum(x, 2 * _SATURATED)))
+    underflows = x < _underflow(x)  # and getting to zero by way of subnormals is slow
+    lifted = _lifted_exp(select(underflows, 0, -abs(minimum(x, 2 * _SATURATED))))
+    small = select(underflows, 0, lifted * 2.0**-_LIFT)
     return select(x < 0, small, 1) / (small + 1)
 
 
 def tanh(x: Value, slope: Value) -> Value:
-    p, a, b = _exp_parts(minimum(abs(x), _SATURATED) * -2)
-    expm1 = fma(p, a * b, fma(a, b, -1))
+    p, s = _exp_parts(minimum(abs(x), _SATURATED) * -2, 0)
+    expm1 = fma(p, s, s - 1)
     size = abs(expm1 / (expm1 + 2))
     return select(x < 0, -size, size)
 
@@ -82,11 +94,12 @@ def silu(x: Value, slope: Value) -> Value:
 
 
 def gelu(x: Value, slope: Value) -> Value:
+    """max(x, 0) - a * P(Z > a), with a = |x|."""
     limit, tail = (15.0, _TAIL_32) if x.element == F32 else (39.0, _TAIL_64)
-    a = minimum(abs(minimum(x, _SATURATED / 2)), limit)
+    a = minimum(abs(x), limit)
     scale = a.like(1) / (a + 4)
-    factor, bell = _polynomial((a - 4) * scale, tail) * scale, _exp(a * a * -0.5)
-    return select(x < 0, -a * factor * bell, x * fma(-factor, bell, 1))
+    factor = _polynomial((a - 4) * scale, tail) * scale
+    return maximum(x, 0) - _lowered(factor * _lifted_exp(a * a * -0.5) * a)
 
 
 ACTIVATIONS: dict[str, Callable[[Value, Value], Value]] = {
