@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .arrays import Origin, dense_strides
-from .cpu import arrangements, separable, spectral, stencil, winograd
+from .cpu import arrangements, separable, spectral, stencil, windows, winograd
 from .cuda import cuda_available
 from .cuda.work import check_no_stream, named_gpu, on_host
 from .kernels.cpu.copy import Axes
@@ -20,6 +20,7 @@ CPU_ALGORITHMS: list[Algorithm] = [
     arrangements.InterleavedColumns,
     stencil.InPlacePixels,
     stencil.InPlaceChannels,
+    windows.WindowByWindow,
     *winograd.ALGORITHMS,
     spectral.Fourier,
     separable.SeparablePasses,

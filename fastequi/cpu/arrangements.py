@@ -10,7 +10,7 @@ from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.tiles import COLUMN_ROWS, Operands
 from ..schedule import Declined
-from .blocking import Blocking, ceil_div, round_up
+from .blocking import Blocking, ceil_div, least_wasteful
 from .direct import DirectSum
 from .jobs import Work
 from .packing import Panels, interleaved_panel
@@ -56,11 +56,12 @@ class ChannelVectors(_OuterTiles):
 
     def arrange(self) -> None:
         problem = self.problem
-        if problem.outputs == 1 or 2 * problem.outputs < self.lanes:
+        # Turning many interleaved channels into planes can cost more than nearly empty vectors.
+        is_deep = problem.x.is_interleaved and 2 * problem.inputs > self.lanes
+        if (problem.outputs == 1 or 2 * problem.outputs < self.lanes) and not is_deep:
             raise Declined("too few output channels in a group to fill a vector")
         vectors = ceil_div(problem.outputs, self.lanes)
-        widths = range(min(vectors, 2), min(vectors, target.REGISTERS // 8) + 1)
-        self.tile_width = min(widths, key=lambda width: (round_up(vectors, width), -width))
+        self.tile_width = least_wasteful(vectors, target.REGISTERS // 8)
         self.width = self.tile_width * self.lanes
         # A partial sum of a larger kernel has few channels, and would use little of each line.
         wastes_lines = problem.area > 9 and 2 * problem.inputs * self.size >= target.LINE_BYTES
@@ -86,6 +87,7 @@ class ChannelVectorsInPlace(ChannelVectors):
         if any(slide.mode != "constant" or slide.fill for slide in padded):
             raise Declined("needs padding")
         self.is_padded = bool(padded)
+        self.wastes_lines = x.is_interleaved != self.stages_interleaved
 
     @property
     def cycles(self) -> float:
@@ -96,13 +98,9 @@ class ChannelVectorsInPlace(ChannelVectors):
         is_awkward = nearest > 2 * self.size or (
             apart % target.SET_BYTES == 0 and self.problem.inputs > 8
         )
-        if (
-            is_awkward
-            or x.is_interleaved != self.stages_interleaved
-            or (self.is_padded and not self.bands)
-        ):
+        if is_awkward or (self.is_padded and not self.bands):
             return math.inf
-        return super().cycles
+        return super().cycles * (1.1 if self.wastes_lines else 1)
 
     def sweep_cycles(self, block: Extent) -> tuple[float, float]:
         every, skipping = super().sweep_cycles(block)

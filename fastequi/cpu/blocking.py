@@ -34,6 +34,12 @@ def round_up(a: int, multiple: int) -> int:
     return a + -a % multiple
 
 
+def least_wasteful(vectors: int, most: int) -> int:
+    """The tile width that covers so many vectors with the fewest to spare, and then the widest."""
+    widths = range(min(vectors, 2), min(vectors, most) + 1)
+    return min(widths, key=lambda width: (round_up(vectors, width), -width))
+
+
 def tile_count(outputs: int, spacing: int, length: int) -> int:
     """How many starts `blocks.tile_starts` gives."""
     whole, rest = divmod(outputs, spacing * length)

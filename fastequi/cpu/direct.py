@@ -183,6 +183,8 @@ class DirectSum(ABC):
         copying = staging.copy_cycles(shape, self.size, self.stages_interleaved, turns)
         if self.reads_x:
             copying = math.prod(shape) / self.lanes / 2
+        elif turns and footprints.is_far(x):
+            copying *= 3  # memory stands still meanwhile
         elif layout.lines[1].step > 4 and not (x.is_interleaved or self.stages_interleaved):
             copying += math.prod(shape)  # one value at a time
         if layout.sums:
@@ -200,6 +202,8 @@ class DirectSum(ABC):
         touched = layout.scratch_bytes + self.reads_x * math.prod(shape) * self.size
         if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):
             touched += math.prod(layout.sums_shape) * self.size
+        elif self.sums_in_out and footprints.stalls_stores(out):
+            touched += 2 * math.prod(layout.sums_shape) * self.size
         return Cost(cycles, touched * 2 // 3)  # sweeps walk it in order, so a little may spill
 
     def panels(self) -> Panels:
@@ -247,7 +251,6 @@ class DirectSum(ABC):
         slides, types, sum_type = (problem.rows, problem.columns), problem.types, problem.sum_type
         sweeps = ceil_div(block.outputs, self.width) * self.partials
         tile_count = sweeps * self.tiles(block) * (1 if self.period else block.groups)
-        # Stores that tiles make once need no prefetch: the chip buffers them.
         revisits = bool(layout.sums) or self.partials > 1
         is_streamed = problem.groups * panels.group_bytes > L2_BYTES / 2
         details = Direct(
@@ -286,7 +289,7 @@ class DirectSum(ABC):
                 problem.outputs * sums.channels,
             ),
             self.line_step(between, sums, panels),
-            footprints.ahead(tables, problem, blocking, layout.lines, tile_count, revisits),
+            footprints.ahead(tables, problem, blocking, tile_count, revisits),
             panels.panel_bytes // self.partials & -LINE_BYTES if is_streamed else 0,
         )
         scratch_bytes = layout.scratch_bytes + STREAMS_BYTES + 8 * (len(regions) + 1)

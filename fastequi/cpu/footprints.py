@@ -7,25 +7,21 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ..geometry import Slide
 from ..kernels.cpu.ahead import Ahead, Footprint
 from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.target import L2_BYTES, LAST_CACHE_BYTES, LINE_BYTES
 from ..problem import Problem, View
 from .blocking import Blocking, ceil_div
-from .staging import Line
 
 _NOTHING = Footprint(0, 0, 0)
 
 
-def _positions(line: Line) -> NDArray[np.int64]:
+def _positions(slide: Slide, outputs: int) -> NDArray[np.int64]:
     """The padded positions that a block at output 0 reads along one axis."""
-    ends = [*(run.cell for run in line.runs[1:]), line.cells]
-    runs = [
-        run.position + line.step * np.arange(end - run.cell)
-        for run, end in zip(line.runs, ends, strict=True)
-    ]
-    return np.unique(np.concatenate(runs))
+    taps = np.arange(0, slide.span, slide.dilation) - slide.before
+    return np.unique(np.add.outer(taps, slide.stride * np.arange(outputs)))
 
 
 def _footprint(
@@ -45,9 +41,8 @@ def ahead(
     tables: Tables,
     problem: Problem,
     blocking: Blocking,
-    lines: tuple[Line, Line],
     tiles: float,
-    fetches_out: bool,
+    revisits_out: bool = True,
 ) -> Ahead:
     """What a task of about `tiles` tiles prefetches: the arrays that outgrow the caches."""
     x, out, block, parts = problem.x, problem.out, blocking.block, 1 + problem.types.is_complex
@@ -59,15 +54,30 @@ def ahead(
     count, of_x, of_out = 0, _NOTHING, _NOTHING
     if is_cold(x, blocking):
         indices = [np.arange(block.images), np.arange(block.groups * channels)]
-        count, of_x = 1, _footprint(tables, [*indices, *map(_positions, lines)], x.strides, tiles)
-    if fetches_out and is_cold(out, blocking):
+        indices += map(_positions, (problem.rows, problem.columns), block[3:])
+        count, of_x = 1, _footprint(tables, indices, x.strides, tiles)
+    if is_cold(out, blocking) and (revisits_out or stalls_stores(out)):
         shape = block.images, block.groups * block.outputs // parts, block.rows, block.columns
         count, of_out = 2, _footprint(tables, [*map(np.arange, shape)], out.strides, tiles)
-    return Ahead(count, of_x, of_out, x_step, out_step)
+    return Ahead(count, of_x, of_out, not revisits_out, x_step, out_step)
+
+
+def is_far(array: View) -> bool:
+    """Whether it outgrows every cache."""
+    return _bytes(array) > LAST_CACHE_BYTES
+
+
+def stalls_stores(out: View) -> bool:
+    """Whether even stores that are made once need a prefetch. The chip buffers the others."""
+    return out.is_interleaved and is_far(out)
+
+
+def _bytes(array: View) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def is_cold(array: View, blocking: Blocking) -> bool:
-    return math.prod(array.shape) * array.dtype.itemsize > 2 * L2_BYTES * blocking.threads
+    return _bytes(array) > 2 * L2_BYTES * blocking.threads
 
 
 def reads(problem: Problem, block: Extent) -> tuple[int, ...]:
@@ -96,6 +106,6 @@ def _run_cycles(array: View, extent: tuple[int, ...]) -> float:
 @functools.lru_cache(16)
 def _fastest_first(array: View) -> tuple[list[int], float]:
     """An array's axes, and what a run costs at its likely distance from the core."""
-    size = math.prod(array.shape) * array.dtype.itemsize
+    size = _bytes(array)
     cycles = 4 if size < L2_BYTES else 12 if size < LAST_CACHE_BYTES else 60
     return sorted(range(4), key=lambda axis: abs(array.strides[axis])), cycles

@@ -118,7 +118,7 @@ class SeparablePasses:
             self.panels.panel_bytes,
             finish(),
             staging.finishing(tables, problem.out, strides[2], types, problem.options, self.dtype),
-            footprints.ahead(tables, problem, self.blocking, lines, tile_count, True),
+            footprints.ahead(tables, problem, self.blocking, tile_count),
             places[3],
         )
         pack, rank = packer(self.panels, self.available), self.rank

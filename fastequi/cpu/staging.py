@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..dtypes import DType, Types, format_of
 from ..geometry import Slide
@@ -119,6 +120,14 @@ def constants(tables: Tables, values: Any, precision: DType, stored: DType, pitc
 
 def mode_of(slide: Slide) -> int:
     return int(getattr(padding, slide.mode.upper()))
+
+
+def source_indices(slide: Slide) -> NDArray[np.int64]:
+    """The index in x of each padded position, or FILLED."""
+    indices = np.arange(slide.padded) - slide.before
+    for at in np.flatnonzero((indices < 0) | (indices >= slide.size)):
+        indices[at] = padding.source_index(int(indices[at]), slide.size, mode_of(slide))
+    return indices
 
 
 def staging(

@@ -5,9 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..geometry import Slide
 from ..kernels import padding, summation
 from ..kernels.cpu import target
 from ..kernels.cpu.blocks import Extent, Grid
@@ -32,13 +30,6 @@ from .packing import Panels, interleaved_panel, packer, panels_of
 _TALLEST = 7  # a taller kernel's rows outnumber the ways of a cache set
 _LONGEST_TABLE = 1 << 18
 _MOST_PATCHES = 1 << 10
-
-
-def _source_indices(slide: Slide) -> NDArray[np.int64]:
-    indices = np.arange(slide.padded) - slide.before
-    for at in np.flatnonzero((indices < 0) | (indices >= slide.size)):
-        indices[at] = padding.source_index(int(indices[at]), slide.size, staging.mode_of(slide))
-    return indices
 
 
 class _InPlace(ABC):
@@ -117,7 +108,7 @@ class _InPlace(ABC):
             x.strides,
             problem.out.strides,
             columns.taps,
-            tables.add(np.pad(_source_indices(rows), (0, self.overhang), "edge")),
+            tables.add(np.pad(staging.source_indices(rows), (0, self.overhang), "edge")),
             staging.constants(
                 tables, np.full(self.filled_cells, rows.fill), dtype, dtype, self.size
             ),
@@ -212,6 +203,8 @@ class InPlaceChannels(_InPlace):
             (COLUMN_ROWS * rows.stride + 2 * rows.taps) * columns.span * block.groups * self.size
         )
         tile = self.column_cycles() * columns.taps * (1.3 if shared > L1_BYTES else 1)
+        if rows.stride > 1 and footprints.is_far(self.problem.x):
+            tile *= 2  # more rows at once than the chip prefetches
         return block.columns * ceil_div(block.groups, self.lanes) * (tile + 3 * COLUMN_ROWS) + 60
 
     def task(self) -> int:
@@ -227,7 +220,7 @@ class InPlaceChannels(_InPlace):
             rows.stride,
             rows.dilation,
             self.spacing,
-            tables.add(_source_indices(columns)),
+            tables.add(staging.source_indices(columns)),
             columns.stride,
             columns.dilation,
             self.panels.row_bytes,

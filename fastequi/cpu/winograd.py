@@ -231,7 +231,7 @@ class MinimalFiltering:
             layout.sums or problem.out.strides,
             finish(),
             staging.finishing(tables, problem.out, layout.sums, types, problem.options, dtype),
-            footprints.ahead(tables, problem, self.blocking, layout.lines, tiles_in_all, True),
+            footprints.ahead(tables, problem, self.blocking, tiles_in_all),
             self.weights_ahead(),
             direct(),
             tables.add(redo.details),

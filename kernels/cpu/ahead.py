@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..trace import Value, loop, minimum, when
+from ..trace import Value, loop, minimum, select, when
 from .blocks import Extent, locate
 from .copy import offset
 from .memory import prefetch, store
@@ -22,7 +22,8 @@ class Ahead(NamedTuple):
 
     streams: int
     x: Footprint  # of the next block
-    out: Footprint  # of this one
+    out: Footprint  # of this one, or the next
+    out_is_next: int
     x_step: Extent  # bytes that a block's origin moves with its position
     out_step: Extent
 
@@ -39,7 +40,8 @@ def start_streams(ahead: Any, grid: Any, task: Any, at: Any, streams: Value) -> 
     with when(ahead.streams > 0):
         following, _ = locate(grid, task.number + 1)
         store_record(streams, (ahead.x, task.x + offset(following, ahead.x_step)), 0)
-        store_record(streams, (ahead.out, task.out + offset(at, ahead.out_step)), 1)
+        out = select(ahead.out_is_next > 0, *(offset(b, ahead.out_step) for b in (following, at)))
+        store_record(streams, (ahead.out, task.out + out), 1)
 
 
 def advance(streams: Value, count: Value) -> None:

@@ -57,6 +57,16 @@ def swap_if(condition: Value, a: _Axis, b: _Axis) -> tuple[_Axis, _Axis]:
     return choose(b, a), choose(a, b)
 
 
+def _joined(outer: _Axis, inner: _Axis) -> tuple[_Axis, _Axis]:
+    """`inner` takes over `outer` if that continues it in both arrays."""
+    joins = outer.source.equals(inner.length * inner.source)
+    joins &= outer.target.equals(inner.length * inner.target)
+    return (
+        outer._replace(length=select(joins, 1, outer.length)),
+        inner._replace(length=inner.length * select(joins, outer.length, 1)),
+    )
+
+
 def arranged(shape: Axes, source: Axes, target: Axes) -> list[_Axis]:
     """The axes from the target's slowest to its fastest, contiguous ones merged into the last."""
     axes = [_Axis(*fields) for fields in zip(shape, source, target, strict=True)]  # type: ignore[arg-type]
@@ -64,11 +74,7 @@ def arranged(shape: Axes, source: Axes, target: Axes) -> list[_Axis]:
     for i, j in ((0, 1), (2, 3), (0, 2), (1, 3), (1, 2)):
         axes[i], axes[j] = swap_if(abs(axes[i].target) < abs(axes[j].target), axes[i], axes[j])
     for i in (2, 1):
-        outer, inner = axes[i], axes[3]
-        joins = outer.source.equals(inner.length * inner.source)
-        joins &= outer.target.equals(inner.length * inner.target)
-        axes[3] = inner._replace(length=inner.length * select(joins, outer.length, 1))
-        axes[i] = outer._replace(length=select(joins, 1, outer.length))
+        axes[i], axes[3] = _joined(axes[i], axes[3])
     return axes
 
 
@@ -161,6 +167,7 @@ def copy(block: Any, lanes: int, *forms: str) -> None:
         for at in (0, 1):
             closer = outer[at].source.equals(size_in) & (outer[at].length > 1)
             outer[at], outer[2] = swap_if(closer, outer[at], outer[2])
+        outer[1], outer[2] = _joined(outer[1], outer[2])
         filled = minimum(outer[2].length, lanes) * minimum(inner.length, lanes) >= 2 * lanes
         for transposes in branches(contiguous & outer[2].source.equals(size_in) & filled):
             if transposes:

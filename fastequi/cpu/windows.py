@@ -1,0 +1,148 @@
+"""Plan depthwise sums window by window: for strides, and for kernels that overhang their map."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..geometry import Slide
+from ..kernels import summation
+from ..kernels.cpu import target
+from ..kernels.cpu.blocks import Extent, Grid
+from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.finish import finish
+from ..kernels.cpu.records import Tables
+from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
+from ..kernels.cpu.windows import Axis, Windows, windows
+from ..problem import Problem, View
+from ..schedule import Declined, Schedule
+from . import footprints, jobs, staging, taps
+from .blocking import Cost, ceil_div, choose_blocks, least_wasteful, round_up
+from .packing import packer, panels_of
+
+_LONGEST_TABLE = 1 << 16
+
+
+def _tap_ranges(slide: Slide) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each output's first tap, and the one after its last, outside zero padding."""
+    lead = slide.before - slide.stride * np.arange(slide.outputs)
+    if slide.mode != "constant":
+        return np.zeros_like(lead), np.full_like(lead, slide.taps)
+    first, stop = (
+        np.clip(-(-(lead + end) // slide.dilation), 0, slide.taps) for end in (0, slide.size)
+    )
+    return first, stop
+
+
+class WindowByWindow:
+    name = "direct sum across depthwise channels, window by window"
+
+    def __init__(self, problem: Problem, available: int) -> None:
+        self.problem, self.available, self.size = problem, available, problem.sum_type.itemsize
+        x, out, types, lanes = problem.x, problem.out, problem.types, target.lanes(self.size)
+        self.slides = problem.rows, problem.columns
+        if problem.inputs > 1 or problem.outputs > 1 or 2 * problem.groups < lanes:
+            raise Declined("not depthwise, or too few channels")
+        if any(slide.fill for slide in self.slides):
+            raise Declined("the fill is not zero")
+        self.vectors = least_wasteful(ceil_div(problem.groups, lanes), 4)
+        self.width = self.vectors * lanes
+        self.panels = panels_of(problem, self.width, taps.may_skip_padding(problem))._replace(
+            groups=1, outputs=problem.groups
+        )
+        self.reads_x = self.is_usable(x) and x.dtype == types.precision
+        self.sums_in_out = self.is_usable(out) and types.precision == types.rounded == out.dtype
+        self.partial_columns = summation.partial_sum(*(s.taps for s in self.slides)).columns
+        self.whole = Extent(1, out.shape.images, problem.groups, *out.shape[2:])
+        self.cycles = math.inf
+        if max(slide.padded for slide in self.slides) <= _LONGEST_TABLE:
+            self.ranges = [_tap_ranges(slide) for slide in self.slides]
+            self.mean_taps = [float((stop - first).mean()) for first, stop in self.ranges]
+            grain = Extent(1, 1, self.width, 1, 1)
+            self.blocking = choose_blocks(self.whole, grain, self.cost, available)
+            self.cycles = self.blocking.cycles
+
+    def is_usable(self, array: View) -> bool:
+        return array.dtype == self.problem.sum_type and array.strides.channels == self.size
+
+    def scratch(self, block: Extent, plane: tuple[int, ...], is_needed: bool) -> tuple[Axes, int]:
+        """The strides and bytes of a block's planes. Rows are adjacent, so a copy joins them."""
+        pixel = staging.spread_out(round_up(block.groups * self.size, target.VECTOR_BYTES))
+        strides = Axes(math.prod(plane) * pixel, self.size, plane[1] * pixel, pixel)
+        return strides, block.images * strides.images * is_needed
+
+    def copy_cycles(self, array: View, block: Extent, plane: tuple[int, ...]) -> float:
+        shape = Axes(block.images, block.groups, 1, math.prod(plane))
+        return staging.copy_cycles(shape, self.size, True, not array.is_interleaved)
+
+    def cost(self, block: Extent) -> Cost:
+        problem, (rows, columns) = self.problem, self.mean_taps
+        x, out, plane = problem.x, problem.out, problem.x.shape[2:]
+        scratch_bytes = self.scratch(block, plane, not self.reads_x)[1]
+        scratch_bytes += self.scratch(block, block[3:], not self.sums_in_out)[1]
+        reads = math.prod(footprints.reads(problem, block)) * self.size / LINE_BYTES
+        copying = reads if self.reads_x else self.copy_cycles(x, block, plane)
+        copying += 0 if self.sums_in_out else self.copy_cycles(out, block, block[3:])
+        # Neighbouring windows share most of their inputs and weights, if those stay in cache.
+        shared = 2 * rows * columns * block.groups * self.size
+        slowness = 1.7 if shared < L1_BYTES else 2.3 if shared < L2_BYTES else 4
+        tap = (self.vectors + 1) * slowness * 0.8
+        window = (tap * rows + 3) * columns + 6 * columns / self.partial_columns + 8
+        cycles = (
+            window * block.images * block.rows * block.columns * ceil_div(block.groups, self.width)
+        )
+        cycles += copying * staging.cache_penalty(scratch_bytes) + shared / 32
+        again = math.prod(block) * self.size if problem.options.activation else 0
+        return Cost(cycles + footprints.run_cycles(problem, block), scratch_bytes + 4 * again)
+
+    def compile(self) -> int:
+        packer(self.panels, self.available)
+        staging.compile_transfers(self.problem, self.problem.sum_type)
+        return windows(self.size, self.vectors)
+
+    def axis(self, tables: Tables, number: int, stride: int) -> Axis:
+        slide, (first, stop) = self.slides[number], self.ranges[number]
+        offsets = tables.add(staging.source_indices(slide) * stride)
+        cut, origin = first - first % self.partial_columns, slide.stride * np.arange(slide.outputs)
+        table = np.stack(
+            [first, stop, cut, offsets + 8 * origin, (origin - slide.before) * stride], -1
+        )
+        return Axis(tables.add(table), slide.taps, 8 * slide.dilation)
+
+    def ahead(self) -> list[int]:
+        """A window's share of the cells that the next row of outputs is the first to read."""
+        (rows, columns), strides = self.slides, self.problem.x.strides
+        down = range(rows.stride, rows.stride + rows.span, rows.dilation)
+        across = {v % columns.stride for v in range(0, columns.span, columns.dilation)}
+        return [
+            u * strides.rows + v * strides.columns for u in down if u >= rows.span for v in across
+        ]
+
+    def schedule(self) -> Schedule:
+        problem, tables, block = self.problem, Tables(), self.blocking.block
+        x, out, types, sum_type = problem.x, problem.out, problem.types, problem.sum_type
+        staged, staged_bytes = self.scratch(block, x.shape[2:], not self.reads_x)
+        sums, sums_bytes = self.scratch(block, block[3:], not self.sums_in_out)
+        staged = x.strides if self.reads_x else staged
+        ahead = self.ahead() if self.reads_x and footprints.is_cold(x, self.blocking) else []
+        details = Windows(
+            Grid(self.whole, block),
+            self.axis(tables, 0, staged.rows),
+            self.axis(tables, 1, staged.columns),
+            self.partial_columns,
+            x.shape,
+            x.strides,
+            0 if self.reads_x else staging.copier(x.dtype, types.precision, sum_type),
+            staged,
+            -1 if self.sums_in_out else staged_bytes,
+            out.strides if self.sums_in_out else sums,
+            finish(),
+            staging.finishing(
+                tables, out, None if self.sums_in_out else sums, types, problem.options, sum_type
+            ),
+            first := tables.add(ahead),
+            first + 8 * len(ahead),
+        )
+        work = jobs.Work(self.compile(), details, tables, self.blocking, staged_bytes + sums_bytes)
+        prepare = packer(self.panels, self.available)
+        return jobs.schedule(problem, f"{self.name}, in {sum_type}", work, self.panels, prepare)
