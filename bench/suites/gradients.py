@@ -42,8 +42,14 @@ def tolerance(work: Workload) -> float:
     return 30 * engines.TOLERANCES[np.finfo(work.out_dtype).dtype.itemsize]
 
 
-def output_gradient(work: Workload) -> Array:
-    return dataclasses.replace(work, x=work.out, view=None).arrays(seed=1)[0]
+def arrays(work: Workload) -> tuple[Array, Array, Array]:
+    """x, the weight and a gradient of the result."""
+    x, weight, _ = work.arrays()
+    return (
+        x,
+        weight,
+        Workload("", work.out, (1, 1), layout=work.layout, dtype=work.dtype).arrays(1)[0],
+    )
 
 
 def require_pytorch(work: Workload) -> None:
@@ -64,13 +70,12 @@ def tensors(work: Workload, x: Array, weight: Array, y: Array) -> tuple[Any, Any
     return torch.from_numpy(work.to_nchw(x)), kernel, torch.from_numpy(work.to_nchw(y))
 
 
-def _pytorch(work: Workload, wanted: int, *arrays: Array) -> Callable[[], Any]:
+def _pytorch(work: Workload, wanted: int, *given: Array) -> Callable[[], Any]:
     """The gradient of the input (0) or of the weight (1)."""
     import torch
     from torch.nn import functional
 
-    require_pytorch(work)
-    x, weight, y = tensors(work, *arrays)
+    x, weight, y = tensors(work, *given)
     strides, pads, dilations, groups = work.strides, work.pads, work.dilations, work.full_groups
     if work.mode == "zeros" and not wanted:
         arguments = y, weight, None, strides, pads, work.unread, groups, dilations
@@ -91,24 +96,32 @@ def _pytorch(work: Workload, wanted: int, *arrays: Array) -> Callable[[], Any]:
     return run
 
 
-def call(engine: str, work: Workload) -> Callable[[], Any]:
-    (x, weight, _), y = work.arrays(), output_gradient(work)
+def _ours(engine: str, work: Workload, x: Array, weight: Array, y: Array) -> Callable[[], Any]:
     options = {name: value for name, value in work.options.items() if name != "activation"}
     options["exact"] = not has_no_exact_fft(work)
     if engine == "transpose":
         return lambda: fastequi.conv_transpose2d(y, weight, output_size=x.shape, **options)
     if engine == "adjoint":
         return functools.partial(fastequi.Conv2d(weight, **options).adjoint, y, x.shape)
-    if engine == "weight":
-        return lambda: fastequi.conv2d_weight_grad(x, weight.shape, y, **options)
+    return lambda: fastequi.conv2d_weight_grad(x, weight.shape, y, **options)
+
+
+def call(engine: str, work: Workload) -> Callable[[], Any]:
+    if engine in _RIVALS:
+        return _ours(engine, work, *arrays(work))
     if engine.startswith("torch"):
-        return _pytorch(work, engine == "torch_weight", x, weight, y)
+        require_pytorch(work)
+        return _pytorch(work, engine == "torch_weight", *arrays(work))
     peer: Any = engines.PEERS[engine]
     if engine in ("onnxruntime", "openvino"):
+        require(work.mode == "zeros" and work.dtype == "float32", "zero padding and float32")
+        require_pytorch(work)  # they are slow where it is
+        _, weight, y = arrays(work)
         return functools.partial(peer(work, weight, None, transposes=True), y)
     # Where no padding folds back, the transpose of a filter is the turned filter.
     require(work.mode in ("zeros", "circular") and work.out == work.x, "nothing to fold")
     require(work.full_weight[1] == 1, "a depthwise weight")
+    _, weight, y = arrays(work)
     return functools.partial(peer(work, weight[..., ::-1, ::-1].copy(), None), y)
 
 

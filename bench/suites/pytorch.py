@@ -57,7 +57,7 @@ def call(engine: str, layer: Layer) -> Callable[[], Any]:
     from fastequi.torch import convert
 
     gradients.require_pytorch(layer)
-    x, weight, y = gradients.tensors(layer, *layer.arrays()[:2], gradients.output_gradient(layer))
+    x, weight, y = gradients.tensors(layer, *gradients.arrays(layer))
     x, y = (y, x) if layer.transposed else (x, y)
     run = module = _module(layer, weight)
     if engine.startswith("module"):
