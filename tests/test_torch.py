@@ -163,6 +163,13 @@ def test_tensors_can_still_be_resized():
     assert all(tensor.untyped_storage().resizable() for tensor in (x, weight, bias, grad))
 
 
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+def test_large_results_are_aligned_as_pytorchs_are(form):
+    x = torch.ones(1, 2, 100, 100).contiguous(memory_format=form)
+    results = [ft.conv2d(x, torch.ones(3, 2, 1, 1)) for _ in range(4)]
+    assert all(y.is_contiguous(memory_format=form) and y.data_ptr() % 64 == 0 for y in results)
+
+
 def test_modes_profilers_and_special_tensors_see_the_operator():
     x, weight, grads = leaves((1, 2, 5, 5), (3, 2, 3, 3), (4, 1, 3, 3, 3), dtype=torch.float32)
     assert "fastequi.conv2d" in make_fx(lambda *pair: ft.conv2d(*pair))(x, weight).code

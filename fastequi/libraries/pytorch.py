@@ -1,6 +1,7 @@
 """PyTorch tensors."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch.utils.dlpack import to_dlpack
 from .. import dtypes
 from ..arrays import DeviceArray, DeviceOrigin, Origin, wrong_out
 from ..dtypes import DType
+from ..kernels.cpu.target import LINE_BYTES
 
+_ALIGNED_BYTES = 1 << 16  # a smaller result would not repay the microsecond
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _REAL = {torch.float32, torch.float64, torch.float16, torch.uint8, torch.int32, torch.int64}
 
@@ -27,6 +30,15 @@ def plain_view(tensor: torch.Tensor) -> Any:
     return np.from_dlpack(_Exported((to_dlpack(tensor),)))
 
 
+def _aligned_empty(shape: tuple[int, ...], dtype: DType) -> Any:
+    """NumPy's memory starts within a cache line, which slows the next layer by up to a third."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGNED_BYTES:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % LINE_BYTES)
+
+
 class _OnHost(Origin):
     name = "a PyTorch tensor on the CPU"
 
@@ -40,8 +52,8 @@ class _OnHost(Origin):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         if self.channels_last and len(shape) == 4:
-            return np.empty((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
-        return np.empty(shape, dtype)
+            return _aligned_empty((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+        return _aligned_empty(shape, dtype)
 
     def writable(self, out: Any) -> Any:
         if not (isinstance(out, torch.Tensor) and out.is_cpu):
