@@ -13,11 +13,11 @@ from ..kernels.cpu import planes, pool
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
+from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LAST_CACHE_BYTES, LINE_BYTES
 from ..problem import Problem
 from ..schedule import Schedule
 from . import jobs, staging
-from .blocking import Cost, ceil_div, choose_blocks, round_up
+from .blocking import Blocking, Cost, ceil_div, choose_blocks, round_up
 from .channelwise import as_real, whole_of
 
 _RUN_BYTES = 8192
@@ -35,66 +35,41 @@ class PlaneJobs:
     def __init__(self, operation: str, problem: Problem, available: int, area: int = 0) -> None:
         self._operation, self._problem = operation, problem
         x, out, work = problem.x, problem.out, problem.types.precision
-        size, (_, channels, height, width) = work.itemsize, x.shape
-        lanes, cells = pool.fold_lanes(size), height * width
+        self._size, self._lanes = work.itemsize, pool.fold_lanes(work.itemsize)
+        _, channels, height, width = x.shape
         # How many planes share a vector.
-        together = 1 if not x.is_interleaved else channels if 2 * channels <= lanes else lanes
-        is_flat = height == 1 or x.strides.rows == width * x.strides.columns
-        in_place = x.dtype == work and is_flat
-        in_place &= together == 1 or x.strides.channels == size
-        in_place &= together == lanes or x.strides.columns == together * size
-        reduction = reductions.Reduction(operation, format_of(work))
-        effort = 4 if reduction.has_sums else 1
-
-        def cost(block: Extent) -> Cost:
-            count = block.images * block.groups
-            cycles = count * (cells * (effort + 3 * (not in_place)) / lanes + 3 * effort)
-            # Planes that fit in the cache are read from it the second time.
-            return Cost(
-                cycles, count * max(128, min(2 * cells * size, L2_BYTES // 2 // grain.groups))
-            )
+        together = channels if 2 * channels <= self._lanes else self._lanes
+        self._together = together if x.is_interleaved else 1
+        self._in_place = x.dtype == work and self._is_packed()
+        self._reduction = reduction = reductions.Reduction(operation, format_of(work))
 
         # A pixel's channels stay together, since only long runs are prefetched well.
-        grain = Extent(1, 1, min(channels, _RUN_BYTES // size) if x.is_interleaved else 1, 1, 1)
-        most = max(_LEAST_CELLS, L1_BYTES // size // grain.groups)
+        run = min(channels, _RUN_BYTES // self._size) if x.is_interleaved else 1
+        most = max(_LEAST_CELLS, L1_BYTES // self._size // run)
         chunk = Extent(1, 1, 1, min(height, max(1, most // width)), min(width, most))
         chunks = ceil_div(height, chunk.rows) * ceil_div(width, chunk.columns)
-        whole = whole_of(out.shape)
-        blocking = choose_blocks(whole, grain, cost, available)
-        self.bands = 1
-        if blocking.cycles > _BANDED_CYCLES and 0 < blocking.tasks < 2 * available and not area:
-            self.bands = min(chunks, available // math.gcd(blocking.tasks, available))
-        tasks, block = blocking.tasks * self.bands, blocking.block
-        self._blocking = blocking
-        if self.bands > 1:
-            self._blocking = blocking._replace(tasks=tasks, threads=min(tasks, available))
+        self.bands, self._blocking = self._divide(run, 1 if area else chunks, available)
+        block, area = self._blocking.block, area or height * width
 
-        plane = chunk.rows * chunk.columns * size
-        if together > 1:
-            pixel = block.groups * size
-            staged = Axes(block.groups * plane, size, chunk.columns * pixel, pixel)
-        else:
-            plane = staging.spread_out(plane)
-            staged = Axes(block.groups * plane, plane, chunk.columns * size, size)
+        staged = self._staged(block, chunk)
         pitch = staging.spread_out(round_up(8 * block.images * block.groups, LINE_BYTES))
         result = FLOAT64 if reduction.has_sums else work
         self._scratch = (reductions.STATE_WORDS + 1) * pitch
-        self._scratch += 0 if in_place else block.images * staged.images
+        self._scratch += 0 if self._in_place else block.images * staged.images
         self._details = planes.Planes(
-            Grid(whole._replace(outputs=self.bands), block),
+            Grid(whole_of(out.shape)._replace(outputs=self.bands), block),
             Grid(Extent(1, 1, 1, height, width), chunk),
             chunks,
             x.strides,
-            0 if in_place else staging.copier(x.dtype, work),
+            0 if self._in_place else staging.copier(x.dtype, work),
             staged,
-            in_place and block.images * block.groups * cells * size <= L2_BYTES // 2,
-            chunk.rows * chunk.columns * x.strides.columns * (in_place and chunks > 1),
+            self._leads(block, chunk.rows * chunk.columns * (chunks > 1)),
             pitch,
-            area or cells,
-            reductions.step_bits(area or cells),
+            area,
+            reductions.step_bits(area),
             planes.Stages(
-                planes.find_peaks(reduction, together),
-                planes.sum_steps(reduction, together) if reduction.has_sums else 0,
+                planes.find_peaks(reduction, self._together),
+                planes.sum_steps(reduction, self._together) if reduction.has_sums else 0,
                 planes.conclude(reduction),
                 staging.copier(FLOAT64),
             ),
@@ -102,6 +77,53 @@ class PlaneJobs:
             result.itemsize,
             out.strides,
         )
+
+    def _is_packed(self) -> bool:
+        """Whether a plane's cells are evenly spaced, and a vector's values lie side by side."""
+        shape, strides, _ = self._problem.x
+        return (
+            (shape.rows == 1 or strides.rows == shape.columns * strides.columns)
+            and (self._together == 1 or strides.channels == self._size)
+            and (self._together == self._lanes or strides.columns == self._together * self._size)
+        )
+
+    def _divide(self, run: int, most_bands: int, available: int) -> tuple[int, Blocking]:
+        """Blocks of whole planes, and the bands to cut them into if they are too few."""
+        cells = math.prod(self._problem.x.shape[2:])
+        effort = 4 if self._reduction.has_sums else 1
+        cycles = cells * (effort + 3 * (not self._in_place)) / self._lanes + 3 * effort
+        # Planes that fit in the cache are read from it the second time.
+        held = max(128, min(2 * cells * self._size, L2_BYTES // 2 // run))
+
+        def cost(block: Extent) -> Cost:
+            return Cost(block.images * block.groups * cycles, block.images * block.groups * held)
+
+        whole = whole_of(self._problem.out.shape)
+        blocking = choose_blocks(whole, Extent(1, 1, run, 1, 1), cost, available)
+        if blocking.cycles <= _BANDED_CYCLES or not 0 < blocking.tasks < 2 * available:
+            return 1, blocking
+        bands = min(most_bands, available // math.gcd(blocking.tasks, available))
+        tasks = blocking.tasks * bands
+        return bands, blocking._replace(tasks=tasks, threads=min(tasks, available))
+
+    def _staged(self, block: Extent, chunk: Extent) -> Axes:
+        size = self._size
+        plane = chunk.rows * chunk.columns * size
+        if self._together > 1:
+            pixel = block.groups * size
+            return Axes(block.groups * plane, size, chunk.columns * pixel, pixel)
+        plane = staging.spread_out(plane)
+        return Axes(block.groups * plane, plane, chunk.columns * size, size)
+
+    def _leads(self, block: Extent, chunk_cells: int) -> planes.Leads:
+        x = self._problem.x
+        if not self._in_place:
+            return planes.Leads(0, 0, False)
+        if self._together == self._lanes and math.prod(x.shape) * self._size <= LAST_CACHE_BYTES:
+            return planes.Leads(2 * LINE_BYTES, 2 * LINE_BYTES, False)  # the pixel's next channels
+        held = block.images * block.groups * x.shape.rows * x.shape.columns * self._size
+        chunk = chunk_cells * x.strides.columns
+        return planes.Leads(chunk, -chunk, held <= L2_BYTES // 2)
 
     def job(self, *names: str) -> Schedule:
         """The job that runs only the named `planes.Stages`."""

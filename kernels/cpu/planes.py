@@ -64,6 +64,14 @@ class Stages(NamedTuple):
     exchange: int  # a copy of states, from and to the array that is passed as the weights
 
 
+class Leads(NamedTuple):
+    """How many bytes ahead of its reads each pass fetches."""
+
+    peaks: int
+    sums: int
+    to_next_task: int  # whether the second pass fetches the next task's planes instead
+
+
 class Planes(NamedTuple):
     grid: Grid  # outputs are bands, and groups are channels
     chunks: Grid  # of one plane; a chunk is whole rows, or a part of one
@@ -71,8 +79,7 @@ class Planes(NamedTuple):
     x: Axes
     convert: int  # a copy into scratch; 0 if chunks are read where they lie
     staged: Axes
-    fits_cache: int  # whether the second pass can fetch the next task's planes
-    lead: int  # how far ahead to fetch otherwise
+    leads: Leads
     pitch: int
     area: int
     bits: int
@@ -223,6 +230,7 @@ def reduce_planes(task: Any) -> None:
     first, stop = (job.chunk_count * edge // whole.outputs for edge in (band, band + 1))
     following = locate_axes(job.grid, task.number + 1)[0]
     to_next_task = offset(following, job.x) - offset(at, job.x)
+    second_lead = select(job.leads.to_next_task > 0, to_next_task, job.leads.sums)
     is_staged = Cell(constant(-1))
     for turn in loop(0, 2):
         sweep = select(turn.equals(0), stages.peaks, stages.sums)
@@ -236,8 +244,7 @@ def reduce_planes(task: Any) -> None:
                 call_routine(job.convert, Copy(shape, source, job.x, staged, strides))
             address: Any = select(copies, staged, source)
             is_first: Any = count.equals(0)
-            is_cached = (job.fits_cache > 0) & turn.equals(1)
-            ahead: Any = select(is_cached, to_next_task, job.lead * (1 - 2 * turn))
+            ahead: Any = select(turn.equals(0), job.leads.peaks, second_lead)
             chunk = Chunk(
                 state,
                 address,
