@@ -96,7 +96,7 @@ def _refuse_unsupported(meter: Meter, asked: list[Pair] | None, given: Pair | No
 
 
 def _refuse_randomness(meter: Meter, rtol: float) -> None:
-    error = meter.errors(meter.probe.fresh_output((0, 0)), meter.probe.base).max()
+    error = meter.errors(meter.probe.fresh_output((0, 0)), meter.probe.base)
     if error > rtol:
         raise ValueError(
             f"f is not deterministic: two calls on x differ by {error:.2g} of the largest value. "
@@ -165,7 +165,7 @@ def _stay(meter: Meter, asked: list[Pair] | None, given: Pair | None) -> Report:
         for shift in shifts:
             if shift not in errors:
                 y = probe.output(shift)
-                changes[shift] = meter.errors(y, base).max((0, 1) if probe.is_image else 0)
+                changes[shift] = meter.errors(y, base, (0, 1) if probe.is_image else 0)
                 errors[shift], kept[shift] = float(changes[shift].max()), _same_class(y, base)
 
     measure(asked or _default_shifts(probe, given or (1, 1)))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,7 +49,8 @@ def along(axis: int, cells: int) -> Pair:
 
 
 def largest_magnitude(y: Array) -> float:
-    return float(np.max(abs(widened(y)), initial=0, where=np.isfinite(widened(y))))
+    wide = widened(y)
+    return float(np.max(abs(wide), initial=0, where=np.isfinite(wide)))
 
 
 def differs(a: Array, b: Array) -> Array:
@@ -57,8 +58,12 @@ def differs(a: Array, b: Array) -> Array:
     return (a != b) & ((a == a) | (b == b))
 
 
+def _wide_type(y: Array) -> type:
+    return complex if y.dtype.kind == "c" else float
+
+
 def widened(y: Array) -> Array:
-    return y.astype(complex if y.dtype.kind == "c" else float, copy=False)
+    return y.astype(_wide_type(y), copy=False)
 
 
 class Meter:
@@ -68,16 +73,25 @@ class Meter:
         self.probe, self.rtol = probe, rtol
         self.scale = largest_magnitude(probe.base) or 1.0
 
-    def errors(self, y: Array, expected: Array) -> Array:
-        """Zero only where the two are equal, and infinite where just one is finite."""
+    def errors(self, y: Array, expected: Array, axes: Any = None) -> Array:
+        """The largest along `axes`: zero only if all are equal, infinite if just one is finite."""
         with np.errstate(all="ignore"):
-            gaps = abs(widened(y) - expected) / self.scale
-            sizes = np.fmin(np.maximum(gaps, np.finfo(float).tiny), np.inf)  # NaN becomes infinite
-            return np.where(differs(y, expected), sizes, 0)
+            unequal = (y != expected).any(axes)
+            if not unequal.any():
+                return np.zeros(unequal.shape)
+            gaps = np.subtract(y, expected, dtype=_wide_type(y))
+            gaps = abs(gaps) if gaps.dtype.kind == "c" else np.abs(gaps, out=gaps)
+            largest = gaps.max(axes)
+            if np.isnan(largest).any():
+                cells = differs(y, expected)
+                gaps = np.where(cells, np.fmin(gaps, np.inf), 0)
+                unequal, largest = cells.any(axes), gaps.max(axes)
+            sizes = np.maximum(largest / self.scale, np.finfo(float).tiny)
+            return np.where(unequal, sizes, 0)
 
     def change(self, shift: Pair) -> Array:
         """The map of errors for an output that should not move."""
-        return self.errors(self.probe.output(shift), self.probe.base).max((0, 1))
+        return self.errors(self.probe.output(shift), self.probe.base, (0, 1))
 
     def error_map(self, shift: Pair, motions: tuple[Motion, Motion]) -> Array:
         """The errors at each output pixel. Between multiples of the stride, each sample is
@@ -90,7 +104,7 @@ class Meter:
         maps = []
         for down, right in itertools.product(*neighbours):
             moved = base.take(motions[0].sources(down)[0], 2).take(motions[1].sources(right)[0], 3)
-            maps.append(self.errors(y, moved).max(1))
+            maps.append(self.errors(y, moved, 1))
         errors = np.stack(maps)
         best = np.minimum(errors, 1).sum((2, 3)).argmin(0)
         return errors[best, np.arange(len(y))].max(0)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import dtypes, geometry, threads
-from ..arrays import NUMPY, Array, Origin, accept, is_chunked
+from ..arrays import Array, Origin, accept, is_chunked
 from ..cpu import local, moving, planes, pooling
 from ..cpu.channelwise import Planner
 from ..cuda.work import named_gpu, on_host
@@ -136,13 +136,18 @@ def with_exact_fill(options: Options, fill: Any, dtype: DType) -> Options:
 
 def apply(describer: Describer, x: Any, *arguments: Any, weights: Any = _NO_WEIGHTS) -> Any:
     """Run `describer(x, *arguments)` on the caller's array, and return the same kind."""
-    origin = NUMPY
-    if type(x) is not np.ndarray:
-        if is_chunked(x):
-            from . import lazy
+    if type(x) is np.ndarray:  # `plan` and `run` written out, which saves a sixth of a small call
+        key = x.shape, x.dtype, x.strides, False, threads.count, None
+        schedule = _recall_plan(describer, key, *arguments)
+        if not schedule.on_gpu:
+            out = np.empty(schedule.problem.out_shape, schedule.problem.out.dtype)
+            schedule.run(x, weights, out)
+            return out
+    elif is_chunked(x):
+        from . import lazy
 
-            return lazy.apply(describer, x, arguments, weights)
-        x, origin = accept("x", x)
+        return lazy.apply(describer, x, arguments, weights)
+    x, origin = accept("x", x)
     return origin.wrap(run(plan(describer, x, origin, arguments), x, origin, weights))
 
 
@@ -153,7 +158,7 @@ def plan(describer: Describer, x: Any, origin: Origin, arguments: tuple[Any, ...
 
 def run(schedule: Schedule, x: Any, origin: Origin, weights: Any = _NO_WEIGHTS) -> Any:
     problem = schedule.problem
-    out = (np.empty if origin is NUMPY else origin.empty)(problem.out_shape, problem.out.dtype)
+    out = origin.empty(problem.out_shape, problem.out.dtype)
     if origin.device is None and not schedule.on_gpu:
         schedule.run(x, weights, out)
     else:
