@@ -21,9 +21,10 @@ count: int = numba.config.NUMBA_NUM_THREADS
 
 # The least work, in cycles, that repays waking one more thread.
 _NUMBA_GRAIN, _POOL_GRAIN = 10_000, 300_000
-# OpenMP spins until every thread has arrived, which takes milliseconds if one has no core. A job
-# that one thread did alone meanwhile then stays on the caller's, for longer after each such stall.
-_STALL, _PAUSES = 1e-3, (0.0, 0.02, 0.08, 0.32)  # seconds
+# OpenMP spins until every thread has arrived, which takes milliseconds if one has no core. Jobs
+# that one thread twice did alone meanwhile then stay on the caller's for a few times as long.
+_STALL_SECONDS, _PAUSE_STALLS, _LONGEST_PAUSE = 1e-3, 4, 0.1
+_paused_until = 0.0
 _FORKED_WITHOUT_EXEC = 0x40  # in the flags of /proc/self/stat
 
 
@@ -108,22 +109,27 @@ def launcher(job: launch.Job, address: int, threads: int) -> Callable[[Any, Any,
     if threads == 1:
         return serial
 
-    stalls, alone_until = 0, 0.0
+    stalls = 0  # in a row
 
     def run(x: Any, weights: Any, out: Any) -> None:
-        nonlocal stalls, alone_until
+        nonlocal stalls
         used, start = min(threads, count), perf_counter()
-        if used == 1 or start < alone_until or _is_single.get():
+        if used == 1 or (stalls > 1 and start < _paused_until) or _is_single.get():
             serial(x, weights, out)
         elif layer() == "pool":
             _run_on_pool(job, address, used, x, weights, out)
-        elif entry(address, used, x, weights, out) and (end := perf_counter()) > start + _STALL:
-            alone_until = end + _PAUSES[stalls]
-            stalls = min(stalls + 1, len(_PAUSES) - 1)
+        elif entry(address, used, x, weights, out) and perf_counter() > start + _STALL_SECONDS:
+            stalls += 1
+            _pause(perf_counter() - start)
         else:
             stalls = 0
 
     return run
+
+
+def _pause(stall: float) -> None:
+    global _paused_until
+    _paused_until = perf_counter() + min(_PAUSE_STALLS * stall, _LONGEST_PAUSE)
 
 
 def _run_on_pool(job: launch.Job, address: int, threads: int, *arrays: Any) -> None:

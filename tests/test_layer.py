@@ -131,6 +131,7 @@ def test_a_job_whose_threads_stall_runs_alone_for_a_while(monkeypatch, rng):
     fastequi.set_num_threads(2)
     monkeypatch.setattr(launch, "parallel", lambda: stalled)
     monkeypatch.setattr(threads, "layer", lambda: "omp")
+    monkeypatch.setattr(threads, "_paused_until", 0.0)
     monkeypatch.setattr(threads, "perf_counter", lambda: now[0])
     layer = Conv2d(weight)
     for _ in range(10):
