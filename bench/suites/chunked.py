@@ -108,7 +108,7 @@ SUITE = Suite(
     {"conv2d": ("torch", "opencv", "ndimage", "fft")},
     tolerance=lambda work: 1e-3,
     page="docs/dask.md",
-    count=40,
+    count=24,
     titles={"conv2d": "`conv2d`"},
     family=lambda work: work.name.rstrip("0123456789"),
 )

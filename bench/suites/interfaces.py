@@ -84,7 +84,7 @@ SUITE = Suite(
     {engine: engines.RIVALS[engine] for engine in ("conv2d", "layer")},
     tolerance=lambda work: 1e-3,
     page="docs/arrays.md",
-    count=120,
+    count=84,
     titles=figures.TITLES | {"layer": "layer or plan"},
     listed=["layer"],
     family=lambda work: work.way,
