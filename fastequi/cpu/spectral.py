@@ -110,7 +110,7 @@ class Fourier:
         if problem.out.is_interleaved:
             cycles += 2 * pixels
         if self.exact:  # the share of pixels summed again on noise, times what one costs
-            cycles += pixels * 6e-6 * math.sqrt(rows.cells * columns.cells) * problem.taps / 2
+            cycles += pixels * 4e-6 * math.sqrt(rows.cells * columns.cells) * problem.taps / 2
         block = Extent(outputs, 1, 1, rows.outputs, columns.outputs)
         tasks = math.prod(map(ceil_div, self.whole, block))
         workers = threads.worthwhile(cycles * tasks, min(self.available, tasks))

@@ -26,14 +26,15 @@ from ..trace import (
 )
 from . import target
 from .compiler import traced_routine
-from .memory import any_lane, broadcast, count_lanes, load, store
+from .memory import any_lane, broadcast, count_lanes, load, opaque, store
 from .records import call_routine, load_record, size_of, store_record
 from .tiles import COLUMN_ROWS, Operands, Site, Sweep
 
 PENDING = -1  # the bits of a sum that is still to be made
 _FIELD = 21  # bits for each of a window's counts: not zero, infinite, NaN
 LARGEST_AREA = (1 << _FIELD) - 1
-_VECTORS = 4  # of kernel columns that one pixel's sum works on at once
+_VECTORS = 2  # of kernel columns that one pixel's sum works on at once
+_PIXELS = target.REGISTERS // 4  # that share each load of weights
 
 
 class Unsettled(NamedTuple):
@@ -238,19 +239,24 @@ def _by_tile(b: _Block) -> None:
             call_routine(job.tile, sweep)
 
 
-def _add_columns(b: _Block, x: Value, weights: Value, v: Value, total: Value) -> Value:
-    """Add to one output's total the partial sums from kernel column `v` on, one in each lane."""
-    job, partials = b.job, [Cell(b.zero) for _ in range(_VECTORS)]
+def _add_columns(b: _Block, pixels: list[Any], channel: Value, v: Value) -> None:
+    """Add to some outputs their partial sums from kernel column `v` on, one in each lane."""
+    job, steps = b.job, range(0, _VECTORS * b.lanes, b.lanes)
+    partials = [[Cell(b.zero) for _ in steps] for _ in pixels]
+    windows = [opaque(b.x(channel, row, column + v)) for row, column in pixels]
     for u in loop(0, job.height):
-        row, taps = x + u * job.x_row, weights + u * job.width * b.size
-        for i, partial in enumerate(partials):
-            at = i * b.lanes * b.size
-            partial.value = fma(b.vector(row + at), b.vector(taps + at), partial.value)
-    for i, partial in enumerate(partials):
-        kept = b.within_kernel(partial.value, v + i * b.lanes)
-        for lane in range(b.lanes):
-            total += kept[lane]
-    return total
+        weights = [b.vector(b.weight(channel, u, v + step)) for step in steps]
+        for window, own in zip(windows, partials, strict=True):
+            for step, weight, partial in zip(steps, weights, own, strict=True):
+                x = b.vector(window + u * job.x_row + step * b.size)
+                partial.value = fma(x, weight, partial.value)
+    totals = [load(b.sum(*pixel), b.real) for pixel in pixels]
+    for pixel, total, own in zip(pixels, totals, partials, strict=True):
+        for step, partial in zip(steps, own, strict=True):
+            kept = b.within_kernel(partial.value, v + step)
+            for lane in range(b.lanes):
+                total += kept[lane]
+        store(b.sum(*pixel), total)
 
 
 def _by_pixel(b: _Block) -> None:
@@ -264,19 +270,14 @@ def _by_pixel(b: _Block) -> None:
                     store_record(job.work, _Pixel(row, column), count.value)
                     count.value += 1
 
-    def pixels() -> Iterator[Any]:
-        return (load_record(job.work, _Pixel, index) for index in loop(0, count.value))
+    def pixel(index: Value) -> Any:
+        return load_record(job.work, _Pixel, minimum(index, count.value - 1))
 
     for channel in loop(0, job.inputs):
         for v in loop(0, job.width, _VECTORS * b.lanes):
-            for row, column in pixels():
-                x, weights, at = (
-                    b.x(channel, row, column + v),
-                    b.weight(channel, 0, v),
-                    b.sum(row, column),
-                )
-                store(at, _add_columns(b, x, weights, v, load(at, b.real)))
-    for at in (b.sum(*pixel) for pixel in pixels()):
+            for first in loop(0, count.value, _PIXELS):
+                _add_columns(b, [pixel(first + i) for i in range(_PIXELS)], channel, v)
+    for at in (b.sum(*pixel(index)) for index in loop(0, count.value)):
         store(at, load(at, b.real) + load(b.bias, b.real))
 
 
