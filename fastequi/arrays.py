@@ -115,7 +115,8 @@ class Origin:
             array = np.asarray(items)
             return array.reshape(shape + array.shape[1:]) if len(shape) > 1 else array
         except ValueError as error:
-            raise ValueError(f"{name} is not a rectangular array: {error}") from None
+            reason = "its lists differ in length or depth" if len(shape) > 1 else error
+            raise ValueError(f"{name} is not a rectangular array: {reason}") from None
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         """Memory for a result."""

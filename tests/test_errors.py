@@ -31,6 +31,8 @@ def convolve(request):
         ({"x": X[:, :3]}, ValueError, "has 3 channels.*needs 4"),
         ({"x": X[:, :, :0]}, ValueError, "x must have at least one"),
         ({"x": [[1, 2], [3]]}, ValueError, "x is not a rectangular array"),
+        ({"x": [[[1], [2]], [[3, 4], [5, 6]]]}, ValueError, "x is not a rectangular array: its"),
+        ({"x": [[[1.0, 2.0]], [np.ma.ones(2)]]}, TypeError, "x is a masked array"),
         ({"x": X.astype(object)}, TypeError, "x has type object"),
         ({"x": X.astype(np.longdouble)}, TypeError, "x has type"),
         ({"x": X.astype(str)}, TypeError, "x has type"),
