@@ -80,6 +80,15 @@ class Problem:
         is_large = summation.is_large(self.rows.taps, self.columns.taps)
         return dtypes.FLOAT64 if is_large else self.types.precision
 
+    @property
+    def converts_x(self) -> bool:
+        """Whether x holds anything but the very values that are summed."""
+        return not self.x.dtype == self.types.precision == self.sum_type or self.types.reads_complex
+
+    @property
+    def converts_sums(self) -> bool:
+        return not self.out.dtype == self.types.rounded == self.types.precision == self.sum_type
+
     def __str__(self) -> str:
         def cross(*numbers: int) -> str:
             return "x".join(map(str, numbers))

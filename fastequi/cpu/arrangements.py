@@ -14,6 +14,7 @@ from .blocking import Blocking, ceil_div, least_wasteful
 from .direct import DirectSum
 from .jobs import Work
 from .packing import Panels, interleaved_panel
+from .staging import pixel_list_strides
 from .taps import may_skip_padding
 
 
@@ -68,6 +69,9 @@ class ChannelVectors(_OuterTiles):
         repays_turning = problem.rows.outputs * problem.columns.outputs >= 32
         self.stages_interleaved = problem.x.is_interleaved and not (wastes_lines and repays_turning)
 
+    def sums_strides(self, shape: Axes) -> Axes:
+        return pixel_list_strides(shape, self.size)
+
 
 class ChannelVectorsInPlace(ChannelVectors):
     """Nothing is staged if there is no padding, or only zeros that every tile skips."""
@@ -77,30 +81,35 @@ class ChannelVectorsInPlace(ChannelVectors):
 
     def arrange(self) -> None:
         super().arrange()
-        problem, x = self.problem, self.problem.x
-        if (
-            not x.dtype == problem.sum_type == problem.types.precision
-            or problem.types.reads_complex
-        ):
+        problem = self.problem
+        if problem.converts_x:
             raise Declined("needs a conversion")
         padded = [s for s in (problem.rows, problem.columns) if max(s.before, s.after) > 0]
         if any(slide.mode != "constant" or slide.fill for slide in padded):
             raise Declined("needs padding")
         self.is_padded = bool(padded)
-        self.wastes_lines = x.is_interleaved != self.stages_interleaved
 
     @property
     def cycles(self) -> float:
         x = self.problem.x
-        nearest = min(abs(x.strides.channels), abs(x.strides.columns))
-        apart = x.strides.columns if x.is_interleaved else x.strides.channels
-        # What a partial sum reads must be dense, and must not crowd into a few cache sets.
-        is_awkward = nearest > 2 * self.size or (
-            apart % target.SET_BYTES == 0 and self.problem.inputs > 8
-        )
-        if is_awkward or (self.is_padded and not self.bands):
+        is_sparse = min(abs(x.strides.channels), abs(x.strides.columns)) > 2 * self.size
+        # Only narrow tiles do too little with x to repay turning it.
+        needs_turning = x.is_interleaved != self.stages_interleaved and self.tile_width > 1
+        if is_sparse or needs_turning or self.is_crowded() or (self.is_padded and not self.bands):
             return math.inf
-        return super().cycles * (1.1 if self.wastes_lines else 1)
+        return super().cycles
+
+    def is_crowded(self) -> bool:
+        """Whether what a tile reads falls in too few cache sets."""
+        problem, x, columns = self.problem, self.problem.x, self.problem.columns
+        apart = x.strides.columns if x.is_interleaved else x.strides.channels
+        sets = target.SET_BYTES // math.gcd(apart, target.SET_BYTES)
+        if sets == 1 and problem.inputs > 8:
+            return True
+        across = (self.heights[0] - 1) * min(columns.stride, columns.taps) + columns.taps
+        return (
+            x.is_interleaved and sets < 16 and problem.rows.taps * across > target.SET_LINES * sets
+        )
 
     def sweep_cycles(self, block: Extent) -> tuple[float, float]:
         every, skipping = super().sweep_cycles(block)

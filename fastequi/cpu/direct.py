@@ -76,7 +76,7 @@ class DirectSum(ABC):
         out = problem.out
         along = 1 if self.across_channels else 3
         self.sums_in_out = (
-            out.dtype == problem.sum_type == problem.types.precision == problem.types.rounded
+            not problem.converts_sums
             and (out.strides[along] == self.size or out.shape[along] == 1)
             and (not self.joins_columns or out.strides.columns == self.period * self.size)
         )
@@ -157,6 +157,9 @@ class DirectSum(ABC):
             return staging.interleaved_strides(shape, self.size, self.joins_columns)
         return staging.planar_strides(shape, self.size, row_multiple)
 
+    def sums_strides(self, shape: Axes) -> Axes:
+        return self.strides(shape, self.across_channels)
+
     def layout(self, block: Extent) -> Scratch:
         rows, columns = lines = self.lines(block)
         shape = Axes(block.images, block.groups * self.problem.inputs, rows.cells, columns.cells)
@@ -164,7 +167,7 @@ class DirectSum(ABC):
         staged = self.problem.x.strides if self.reads_x else staged
         overhang = (self.site_rows - 1) * rows.advance * staged.rows + 2 * VECTOR_BYTES
         sums_shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
-        sums = None if self.sums_in_out else self.strides(sums_shape, self.across_channels)
+        sums = None if self.sums_in_out else self.sums_strides(sums_shape)
         return Scratch(
             lines,
             shape,
@@ -189,9 +192,10 @@ class DirectSum(ABC):
             copying += math.prod(shape)  # one value at a time
         if layout.sums:
             turns = out.is_interleaved != self.across_channels
-            copying += staging.copy_cycles(
-                layout.sums_shape, self.size, self.across_channels, turns
-            )
+            sums, copied = layout.sums, layout.sums_shape
+            if all(s.rows == block.columns * s.columns for s in (sums, out.strides)):
+                copied = copied._replace(rows=1, columns=block.rows * block.columns)
+            copying += staging.copy_cycles(copied, self.size, self.across_channels, turns)
         weight_bytes = block.groups * block.outputs * self.problem.taps * self.size
         cycles = (
             copying * staging.cache_penalty(layout.scratch_bytes)

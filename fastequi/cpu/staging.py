@@ -82,6 +82,12 @@ def interleaved_strides(shape: Axes, size: int, tight: bool = False) -> Axes:
     return Axes(shape.rows * row, size, row, pixel)
 
 
+def pixel_list_strides(shape: Axes, size: int) -> Axes:
+    """Interleaved with no gap between rows, so a copy that turns a narrow map can join them."""
+    pixel = spread_out(shape.channels * size)
+    return Axes(shape.rows * shape.columns * pixel, size, shape.columns * pixel, pixel)
+
+
 def copy_cycles(shape: Axes, size: int, interleaved: bool, turns: bool) -> float:
     """The time to copy a block into scratch or out of it; `turns` if the layout changes."""
     images, channels, rows, columns = shape

@@ -43,7 +43,7 @@ class _InPlace(ABC):
         x, out, rows = problem.x, problem.out, problem.rows
         if problem.inputs > 1 or problem.area > summation.SMALL_AREA:
             raise Declined("too many taps")
-        if not x.dtype == out.dtype == problem.types.rounded == problem.sum_type:
+        if problem.converts_x or problem.converts_sums:
             raise Declined("needs a conversion")
         self.problem, self.available, self.size = problem, available, x.dtype.itemsize
         self.lanes = target.lanes(self.size)
@@ -79,10 +79,10 @@ class _InPlace(ABC):
         """The time for one kernel column of one tile."""
         loads = COLUMN_ROWS + self.height - 1
         cycles = max(COLUMN_ROWS * self.height / 2, loads + self.height / 2)
-        # The rows under a tile may all fall in one cache set, which holds about ten.
+        # The rows under a tile may all fall in one cache set.
         rows = self.problem.rows
         reach = min(COLUMN_ROWS * rows.taps, (COLUMN_ROWS - 1) * rows.stride + rows.taps)
-        if reach > 10 and self.problem.x.strides.rows % target.SET_BYTES == 0:
+        if reach > target.SET_LINES and self.problem.x.strides.rows % target.SET_BYTES == 0:
             cycles += min(2, self.height) * loads
         return cycles * self.problem.rows.taps / self.height
 

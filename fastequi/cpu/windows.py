@@ -39,7 +39,7 @@ class WindowByWindow:
 
     def __init__(self, problem: Problem, available: int) -> None:
         self.problem, self.available, self.size = problem, available, problem.sum_type.itemsize
-        x, out, types, lanes = problem.x, problem.out, problem.types, target.lanes(self.size)
+        x, out, lanes = problem.x, problem.out, target.lanes(self.size)
         self.slides = problem.rows, problem.columns
         if problem.inputs > 1 or problem.outputs > 1 or 2 * problem.groups < lanes:
             raise Declined("not depthwise, or too few channels")
@@ -50,8 +50,8 @@ class WindowByWindow:
         self.panels = panels_of(problem, self.width, taps.may_skip_padding(problem))._replace(
             groups=1, outputs=problem.groups
         )
-        self.reads_x = self.is_usable(x) and x.dtype == types.precision
-        self.sums_in_out = self.is_usable(out) and types.precision == types.rounded == out.dtype
+        self.reads_x = not problem.converts_x and x.strides.channels == self.size
+        self.sums_in_out = not problem.converts_sums and out.strides.channels == self.size
         self.partial_columns = summation.partial_sum(*(s.taps for s in self.slides)).columns
         self.whole = Extent(1, out.shape.images, problem.groups, *out.shape[2:])
         self.cycles = math.inf
@@ -62,13 +62,10 @@ class WindowByWindow:
             self.blocking = choose_blocks(self.whole, grain, self.cost, available)
             self.cycles = self.blocking.cycles
 
-    def is_usable(self, array: View) -> bool:
-        return array.dtype == self.problem.sum_type and array.strides.channels == self.size
-
     def scratch(self, block: Extent, plane: tuple[int, ...], is_needed: bool) -> tuple[Axes, int]:
-        """The strides and bytes of a block's planes. Rows are adjacent, so a copy joins them."""
-        pixel = staging.spread_out(round_up(block.groups * self.size, target.VECTOR_BYTES))
-        strides = Axes(math.prod(plane) * pixel, self.size, plane[1] * pixel, pixel)
+        """The strides and bytes of a block's planes."""
+        channels = round_up(block.groups, target.lanes(self.size))
+        strides = staging.pixel_list_strides(Axes(block.images, channels, *plane), self.size)
         return strides, block.images * strides.images * is_needed
 
     def copy_cycles(self, array: View, block: Extent, plane: tuple[int, ...]) -> float:

@@ -143,7 +143,7 @@ class MinimalFiltering:
         transformed_at = round_up(shared, LINE_BYTES)
         sums_at = transformed_at + round_up(self.products * x, LINE_BYTES)
         sums_shape = Axes(block.images, block.outputs, block.rows, block.columns)
-        sums = None if self.direct.sums_in_out else self.direct.strides(sums_shape, True)
+        sums = None if self.direct.sums_in_out else self.direct.sums_strides(sums_shape)
         end = sums_at + (round_up(block.images * sums.images, LINE_BYTES) if sums else 0)
         steps = Operands(x, self.product_bytes, out)
         return _Layout(

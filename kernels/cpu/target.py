@@ -23,6 +23,7 @@ FREE_MASKS = NAME == "AVX-512"  # elsewhere a branch around the mask is faster
 
 LINE_BYTES = 64
 SET_BYTES = 4096  # addresses this far apart share a cache set
+SET_LINES = 10  # about what a first-level set holds
 L1_BYTES = 32 << 10
 L2_BYTES = 512 << 10
 LAST_CACHE_BYTES = 16 << 20
