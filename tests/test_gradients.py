@@ -55,6 +55,10 @@ def test_nothing_is_conjugated(call):
         ((9, 20, 40, 41), (20, 1, 3, 3), {"groups": 20, "padding": 1}),
         ((5, 130, 30, 31), (140, 130, 1, 1), {"stride": 2}),
         ((3, 70, 33, 35), (70, 70, 3, 3), {"padding": 1}),
+        ((3, 150, 37, 70), (10, 75, 3, 2), {"groups": 2, "padding_mode": "circular", "flip": True}),
+        ((2, 64, 45, 47), (3, 64, 3, 3), {"stride": 2, "padding": 1}),
+        ((2, 30, 25, 26), (405, 30, 1, 1), {}),
+        ((2, 40, 60, 50), (60, 2, 3, 3), {"groups": 20}),
         ((1, 3, 48, 48), (20, 3, 8, 8), {"stride": 8}),
         ((1, 1, 70, 60), (23, 25), {"padding_mode": "symmetric"}),
     ],
@@ -158,7 +162,7 @@ def test_circular_transpose_is_equivariant_to_the_bit(rng, stride):
     assert_same(moved, np.roll(result, (3 * stride, 5 * stride), (2, 3)))
 
 
-@pytest.mark.parametrize("weight", [(70, 24, 3, 3), (24, 1, 3, 3), (3, 3)])
+@pytest.mark.parametrize("weight", [(70, 24, 3, 3), (7, 24, 3, 3), (24, 1, 3, 3), (3, 3)])
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_thread_count_changes_no_bit(rng, weight, layout):
     x, weight = in_layout(noise(rng, (5, 24, 66, 70)), layout), noise(rng, weight)

@@ -18,7 +18,7 @@ from ..kernels.cpu.dot_tile import MOST_TAPS, Steps, Walk, dot_tile
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
-from ..kernels.cpu.weight_grad import Factor, Results, WeightGrad, weight_grad
+from ..kernels.cpu.weight_grad import Factor, Results, Shift, WeightGrad, weight_grad
 from ..problem import Problem, View
 from . import jobs, staging
 from .blocking import Blocking, ceil_div, round_up
@@ -69,10 +69,11 @@ class _Arrangement(ABC):
     chunk_pixels: int
     split_pixels: int  # the fewest that repay writing a split's sums and adding them again
     budget: int  # bytes of scratch
-    output_grain: int = 2
+    output_grain = input_grain = 2  # the parts of a complex channel stay together
     group_grain: int = 1
     depth = 1
     x_interleaved = grad_interleaved = True
+    across_pixels = False
     pixel_bytes = 0
     reads_grad_in_place = False
 
@@ -85,7 +86,7 @@ class _Arrangement(ABC):
         self.pixels = Extent(1, images, 1, height, width)
         # At least twice the kernel's height, or chunks would stage mostly each other's rows.
         least_rows = min(height, max(8, 2 * ceil_div(problem.rows.span, problem.rows.stride)))
-        columns = _evenly(width, max(self.chunk_pixels // least_rows, 64), self.lanes)
+        columns = _evenly(width, max(self.chunk_pixels // least_rows, self.lanes), self.lanes)
         rows = _evenly(height, max(self.chunk_pixels // columns, least_rows))
         self.chunk = Extent(
             1, _evenly(images, self.chunk_pixels // (rows * columns)), 1, rows, columns
@@ -99,7 +100,7 @@ class _Arrangement(ABC):
         )
         self.splits = 1 << max(most, 1).bit_length() - 1
         down = staging.dense_line if self.depth > 1 else staging.any_line
-        along = staging.any_line if self.grad_interleaved else staging.phased_line
+        along = staging.phased_line if self.across_pixels else staging.any_line
         self.lines = down(problem.rows, rows), along(problem.columns, columns)
 
     @abstractmethod
@@ -119,9 +120,7 @@ class _Arrangement(ABC):
     def strides(self, shape: Axes, interleaved: bool) -> Axes:
         if interleaved:
             return staging.interleaved_strides(shape, self.size)
-        return staging.planar_strides(
-            shape, self.size, 1 if self.grad_interleaved else VECTOR_BYTES
-        )
+        return staging.planar_strides(shape, self.size, VECTOR_BYTES if self.across_pixels else 1)
 
     def staged_at_once(self, array: View, interleaved: bool) -> int:
         """Planes are turned a vector's worth at a time, so that each is read in one run."""
@@ -138,7 +137,7 @@ class _Arrangement(ABC):
             grad = grad._replace(rows=shape.columns * grad.columns)
         sums, sums_bytes = self.sums(block)
         sizes = (
-            images * x.images + self.depth * x.rows,
+            images * x.images + self.depth * x.rows + self.input_grain * self.size,
             0 if self.reads_grad_in_place else images * grad.images + self.output_grain * self.size,
             sums_bytes,
             math.prod(self.chunk) * self.pixel_bytes,
@@ -161,10 +160,13 @@ class _Arrangement(ABC):
             # A block's channels must be consecutive, so only a single group is divided.
             if block.groups > 1:
                 axis, grain = 2, self.group_grain
-            elif block.outputs > max(self.output_grain, block.rows // 2) or block.rows <= 2:
+            elif (
+                block.outputs > max(self.output_grain, block.rows // 2)
+                or block.rows <= self.input_grain
+            ):
                 axis, grain = 0, self.output_grain
             else:
-                axis, grain = 3, 2  # the parts of a complex channel stay together
+                axis, grain = 3, self.input_grain
             half = round_up(ceil_div(whole[axis], 2 * ceil_div(whole[axis], block[axis])), grain)
             if half >= block[axis]:
                 return Grid(whole, block)
@@ -225,44 +227,77 @@ class _Arrangement(ABC):
         """Whether tiles multiply bytes of scratch that nothing has written."""
 
 
+def _tile_vectors(channels: int, lanes: int) -> int:
+    return _evenly(ceil_div(channels, lanes), target.REGISTERS // 8)
+
+
 class _OuterTiles(_Arrangement):
-    """A vector's lanes are output channels."""
+    """A vector's lanes are channels of one factor, and the other's values are broadcast."""
 
     chunk_pixels, split_pixels, budget, pixel_bytes = 512, 1024, L2_BYTES, tiles.TAP_BYTES
+    width: int
+
+    def fields(self, tables: Tables, offsets: Any, pitch: int) -> dict[str, int]:
+        """For sites at these offsets, whose sums lie `pitch` bytes apart."""
+        sites = np.zeros((len(offsets), len(tiles.Site._fields)), int)
+        for field, values in (("x", offsets), ("out", np.arange(len(offsets)) * pitch)):
+            sites[:, tiles.Site._fields.index(field)] = values
+        tile = tiles.outer_tile(self.size, True, self.width // self.lanes)
+        return {"tile": tile, "width": self.width, "taps": tables.add(sites)}
+
+
+class _OutputTiles(_OuterTiles):
+    """A vector's lanes are output channels."""
 
     def arrange(self) -> None:
-        vectors = ceil_div(self.outputs, self.lanes)
-        self.vectors = _evenly(vectors, target.REGISTERS // 8)
-        self.output_grain = self.vectors * self.lanes
+        self.width = self.output_grain = _tile_vectors(self.outputs, self.lanes) * self.lanes
         self.x_interleaved = self.problem.x.is_interleaved
 
     def reads_leftovers(self) -> bool:
-        return self.outputs % self.output_grain > 0
+        return self.outputs % self.width > 0
 
     def sums(self, block: Extent) -> tuple[Axes, int]:
-        tap, (_, _, rows, columns) = (
-            staging.spread_out(block.groups * block.outputs * self.size),
-            self.shape,
-        )
-        strides = Axes(self.size, rows * columns * tap, columns * tap, tap)
+        tap = staging.spread_out(block.groups * block.outputs * self.size)
+        strides = Axes(self.size, self.problem.area * tap, self.shape.columns * tap, tap)
         return strides, block.rows * strides.channels
 
     def tile(
         self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
     ) -> dict[str, int]:
-        sites = np.zeros((cells.size, len(tiles.Site._fields)), int)
-        for field, values in (
-            ("x", cells.ravel()),
-            ("out", np.arange(cells.size) * self.sums(block)[0].columns),
-        ):
-            sites[:, tiles.Site._fields.index(field)] = values
-        return {
-            "tile": tiles.outer_tile(self.size, True, self.vectors),
-            "walk": 0,
-            "width": self.output_grain,
-            "taps": tables.add(sites),
-            "taps_per_input": self.problem.area,
-            "vector_sums": 0,
+        return self.fields(tables, cells.ravel(), self.sums(block)[0].columns) | {
+            "shifts": tables.add(Shift(0, 0)),
+            "taps_per_channel": self.problem.area,
+        }
+
+
+class _InputTiles(_OuterTiles):
+    """A vector's lanes are input channels."""
+
+    def arrange(self) -> None:
+        self.width = self.input_grain = _tile_vectors(self.shape.channels, self.lanes) * self.lanes
+        self.grad_interleaved = self.problem.out.is_interleaved
+        self.output_grain = 24  # several tiles must share the staging of a block's input
+        self.chunk_pixels //= math.prod(self.problem.options.stride)
+
+    def reads_leftovers(self) -> bool:
+        return self.shape.channels % self.width > 0
+
+    def sums(self, block: Extent) -> tuple[Axes, int]:
+        tap = round_up(block.rows * self.size, VECTOR_BYTES)
+        output = staging.spread_out(self.problem.area * tap)
+        strides = Axes(output, self.size, self.shape.columns * tap, tap)
+        return strides, block.groups * block.outputs * output
+
+    def tile(
+        self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
+    ) -> dict[str, int]:
+        sums = self.sums(block)[0]
+        shifts = [Shift(cell, tap * sums.columns) for tap, cell in enumerate(cells[0].flat)]
+        return self.fields(tables, np.arange(block.outputs) * grad.channels, sums.images) | {
+            "across_inputs": True,
+            "shifts": tables.add(shifts),
+            "shift_count": len(shifts),
+            "taps_per_channel": 1,
         }
 
 
@@ -276,10 +311,17 @@ class _DotTiles(_Arrangement):
         is_depthwise = self.outputs == self.shape.channels == 1
         interleaved = is_depthwise and problem.x.is_interleaved and 2 * problem.groups >= self.lanes
         self.x_interleaved = self.grad_interleaved = interleaved
+        self.across_pixels = not interleaved
         self.group_grain = self.lanes if interleaved else 1
-        self.chunk_pixels = 512 if interleaved else 8192
-        self.budget = L2_BYTES // 2 if interleaved else L1_BYTES
-        if self.shape.channels * self.outputs > 1:
+        if interleaved:
+            self.chunk_pixels, self.budget = 512, L2_BYTES
+        elif problem.x.is_interleaved and 4 * self.shape.channels <= self.lanes:
+            # A block of fewer groups would use a part of each cache line that it turns.
+            self.group_grain = self.lanes // self.shape.channels
+            self.chunk_pixels, self.budget = 2048, L2_BYTES
+        elif is_depthwise:
+            self.chunk_pixels, self.budget = 8192, L1_BYTES
+        else:
             self.chunk_pixels, self.budget = 2048, L2_BYTES // 2
         grad = problem.out
         along = grad.strides.channels if interleaved else grad.strides.columns
@@ -328,15 +370,38 @@ class _DotTiles(_Arrangement):
         return {
             "tile": dot_tile(self.size, self.depth, self.width),
             "walk": tables.add(walk),
-            "width": 0,
             "taps": tables.add(np.pad(tops, (0, self.width), "edge")),
-            "taps_per_input": self.taps_per_input,
+            "taps_per_channel": self.taps_per_input,
             "vector_sums": 0 if self.x_interleaved else self.sum_count(block),
         }
 
 
+def _pixel_cycles(problem: Problem) -> dict[type[_Arrangement], float]:
+    """The time that each arrangement takes for one pixel of one group."""
+    lanes, shape = target.lanes(problem.types.precision.itemsize), real_shape(problem)
+    inputs, outputs = shape.channels, shape.images // problem.groups
+    spread = math.prod(problem.options.stride)
+
+    def across(channels: int) -> float:
+        """For one broadcast value. A narrow tile waits for its loads."""
+        vectors = _tile_vectors(channels, lanes)
+        return round_up(ceil_div(channels, lanes), vectors) / 2 * {1: 1.5, 2: 1.05}.get(vectors, 1)
+
+    x_turn, grad_turn = (4 * n / lanes for n in (inputs * spread, outputs))
+    x_last, grad_last = problem.x.is_interleaved, problem.out.is_interleaved
+    cycles: dict[type[_Arrangement], float] = {}
+    if 2 * outputs > lanes and outputs > 1:
+        cycles[_OutputTiles] = problem.area * inputs * across(outputs) + grad_turn * (not grad_last)
+    else:
+        dots = 0.9 * problem.area * inputs * outputs / lanes
+        cycles[_DotTiles] = dots + x_turn * x_last + grad_turn * grad_last
+    if 2 * inputs > lanes and inputs > 1 and spread <= 9:
+        sweeps = 1.15 * problem.area * max(outputs, 3) * across(inputs)
+        cycles[_InputTiles] = sweeps + x_turn * (not x_last)
+    return cycles
+
+
 def direct_sums(problem: Problem, available: int, most_splits: int = _MOST_SPLITS) -> Sums:
     """`problem.out` stands for the output's gradient."""
-    outputs = real_shape(problem).images // problem.groups
-    fills_vectors = 2 * outputs > target.lanes(problem.types.precision.itemsize) and outputs > 1
-    return (_OuterTiles if fills_vectors else _DotTiles)(problem, most_splits).schedule(available)
+    cycles = _pixel_cycles(problem)
+    return min(cycles, key=cycles.__getitem__)(problem, most_splits).schedule(available)

@@ -29,6 +29,13 @@ class Factor(NamedTuple):
     channels: int  # staged at once
 
 
+class Shift(NamedTuple):
+    """Where one tap of the kernel lies in the staged input, and in the sums."""
+
+    x: int
+    sums: int
+
+
 class Results(NamedTuple):
     """The splits' sums, one weight after another."""
 
@@ -49,13 +56,7 @@ class WeightGrad(NamedTuple):
     stage: int
     x: Factor
     grad: Factor
-    tile: int
-    walk: int  # a dot tile's; 0 for an outer tile
-    width: int  # output channels in an outer tile
-    taps: int  # a dot tile's taps, or an outer tile's sites
-    taps_per_input: int
     pixels: int  # the offset in scratch of an outer tile's table
-    vector_sums: int  # for each output channel, how many vectors' lanes are added at the end
     copy: int
     zero: int
     cleared: int  # values at the start of scratch
@@ -64,42 +65,65 @@ class WeightGrad(NamedTuple):
     kernel_rows: int
     kernel_columns: int
     out: Results
+    tile: int
+    taps: int  # a dot tile's taps, or an outer tile's sites
+    taps_per_channel: int
+    # For a dot tile:
+    walk: int = 0
+    vector_sums: int = 0  # for each output channel, how many vectors' lanes are added at the end
+    # For an outer tile:
+    width: int = 0  # channels in its lanes
+    across_inputs: int = False  # whether those are inputs, and its sites are outputs
+    shifts: int = 0  # it sweeps once for each
+    shift_count: int = 1
+
+
+def _by_role(job: Any, of_x: Any, of_grad: Any) -> list[Value]:
+    """That of the factor which an outer tile broadcasts, then that of the one in its lanes."""
+    return [select(job.across_inputs > 0, *pair) for pair in ((of_grad, of_x), (of_x, of_grad))]
 
 
 def _list_pixels(job: Any, table: Value, chunk: Any) -> None:
     for image in loop(0, chunk.images):
         for row in loop(0, chunk.rows):
             for column in loop(0, chunk.columns):
-                tap = Tap(*(offset((image, 0, row, column), f.strides) for f in (job.x, job.grad)))
-                store_record(table, tap, (image * chunk.rows + row) * chunk.columns + column)
+                offsets = (offset((image, 0, row, column), f.strides) for f in (job.x, job.grad))
+                index = (image * chunk.rows + row) * chunk.columns + column
+                store_record(table, Tap(*_by_role(job, *offsets)), index)
 
 
 def _sweep(job: Any, start: Any, table: Value, size: Any, pixels: Value, is_first: Value) -> None:
-    """Outer tiles with their roles turned: a site is a weight's tap, and a tap is a pixel."""
-    value = job.grad.strides.channels
-    step = Operands(size.rows * job.x.strides.channels, *[size.outputs * value] * 2)
+    """Outer tiles with their roles turned: a site is part of the weight, and a tap is a pixel."""
+    scalars, vectors = _by_role(job, start.x, start.weight)
+    others, channels = _by_role(job, size.rows, size.outputs)
+    pitch, value = _by_role(job, job.x.strides.channels, job.grad.strides.channels)
+    step = Operands(others * pitch, channels * value, size.outputs * job.sums_strides.images)
     chains = (pixels + CHAIN_PIXELS - 1) // CHAIN_PIXELS
-    for output in loop(0, size.outputs, job.width):
+    for lane in loop(0, channels, job.width):
         for chain in loop(0, chains):
             first, end = (pixels * (chain + i) // chains for i in (0, 1))
-            sweep = Sweep(
-                start=Operands(start.x, start.weight + output * value, start.out + output * value),
-                bias=start.weight,  # read, but never added
-                sites=job.taps,
-                site_count=size.rows * job.taps_per_input,
-                taps=table + first * TAP_BYTES,
-                tap_count=end - first,
-                is_first=is_first & chain.equals(0),
-                is_last=0,
-                channels=size.outputs - output,
-                groups=size.groups,
-                group_step=step,
-                line_step=Operands(0, 0, VECTOR_BYTES),
-                depth=1,
-                streams=0,
-                stream_count=0,
-            )
-            call_routine(job.tile, sweep)
+            for index in loop(0, job.shift_count):
+                shift, skipped = load_record(job.shifts, Shift, index), lane * value
+                sweep = Sweep(
+                    start=Operands(
+                        scalars, vectors + shift.x + skipped, start.out + shift.sums + skipped
+                    ),
+                    bias=vectors,  # read, but never added
+                    sites=job.taps,
+                    site_count=others * job.taps_per_channel,
+                    taps=table + first * TAP_BYTES,
+                    tap_count=end - first,
+                    is_first=is_first & chain.equals(0),
+                    is_last=0,
+                    channels=channels - lane,
+                    groups=size.groups,
+                    group_step=step,
+                    line_step=Operands(0, 0, VECTOR_BYTES),
+                    depth=1,
+                    streams=0,
+                    stream_count=0,
+                )
+                call_routine(job.tile, sweep)
 
 
 def _add_chunk(job: Any, task: Any, at: Any, size: Any, number: Value, is_first: Value) -> None:
@@ -144,7 +168,7 @@ def _add_chunk(job: Any, task: Any, at: Any, size: Any, number: Value, is_first:
                 start=Steps(x, grad),
                 sums=sums,
                 taps=job.taps,
-                tap_count=size.rows * job.taps_per_input,
+                tap_count=size.rows * job.taps_per_channel,
                 groups=size.groups,
                 outputs=size.outputs,
                 images=chunk.images,
