@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.cpu import energy, move
+from ..kernels.cpu import copy, energy, move
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.interleave import MOST_ZIPPED
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
 from ..problem import Problem, View
@@ -87,7 +88,10 @@ def _as_words(problem: Problem) -> Problem:
 @by_parts
 def _sampling(operation: str, problem: Problem, available: int) -> Schedule:
     upward, stride, tables = operation == "upsample", problem.options.stride, Tables()
-    coarse, fine = (problem.x, problem.out) if upward else (problem.out, problem.x)
+    x, out, size = problem.x, problem.out, problem.out.dtype.itemsize
+    coarse, fine = (x, out) if upward else (out, x)
+    spreads = upward and 1 < stride[1] <= MOST_ZIPPED and x.dtype == out.dtype
+    spreads &= x.strides.columns == out.strides.columns == size
     blocking = _grid_blocks(coarse, math.prod(stride) if upward else 2, available, upward)
     details = move.Sampling(
         Grid(whole_of(coarse.shape), blocking.block),
@@ -95,7 +99,8 @@ def _sampling(operation: str, problem: Problem, available: int) -> Schedule:
         fine.strides,
         *stride,
         upward,
-        staging.copier(problem.x.dtype, problem.out.dtype),
+        move.spread(size, stride[1]) if spreads else staging.copier(x.dtype, out.dtype),
+        copy.fill(size),
         tables.add([0]),
     )
     return jobs.schedule(problem, operation, jobs.Work(move.sample(), details, tables, blocking))
