@@ -16,6 +16,7 @@ from .trace import F64, I64, Cell, Value, fma, llvm, loop, maximum, minimum, sel
 
 # A plane's state is four 64-bit integers: two peaks, then two sums.
 PEAKS, SUMS, STATE_WORDS = (0, 1), (2, 3), 4
+COARSE_CELLS = 2**16  # in a smaller float32 plane, coarse steps err by under 1/8 of its rounding
 _MANTISSA, _BIAS = 52, 1023
 
 
@@ -116,8 +117,7 @@ class Reduction(NamedTuple):
         return _power_of_two(-self._exponent(peaks))
 
     def needs_fine_steps(self, bits: Value) -> Value:
-        """Below 2**16 cells, coarse steps err by less than an eighth of float32's rounding."""
-        return bits < (step_bits(2**16 - 1) if self.form[2:] == "4" else 64)
+        return bits < (step_bits(COARSE_CELLS - 1) if self.form[2:] == "4" else 64)
 
     def steps(self, value: Value, scale: Value, bits: Value) -> list[Value]:
         """The second pass sums these: the coarse and fine steps, each plus its rounder's bits."""

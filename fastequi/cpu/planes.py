@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..dtypes import FLOAT64, format_of
+from ..dtypes import FLOAT32, FLOAT64, format_of
 from ..kernels import reductions
-from ..kernels.cpu import planes, pool
+from ..kernels.cpu import plane_estimate, planes, pool
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.records import Tables
@@ -21,6 +21,7 @@ from .blocking import Blocking, Cost, ceil_div, choose_blocks, round_up
 from .channelwise import as_real, whole_of
 
 _RUN_BYTES = 8192
+_LEAD_BYTES = 4096  # how far ahead to fetch along a row
 _LEAST_CELLS = 8  # of a chunk, after which the states go to memory
 _BANDED_CYCLES = 100_000  # the least work on a plane that repays merging its bands
 
@@ -42,6 +43,7 @@ class PlaneJobs:
         self._together = together if x.is_interleaved else 1
         self._in_place = x.dtype == work and self._is_packed()
         self._reduction = reduction = reductions.Reduction(operation, format_of(work))
+        self.estimates = operation == "global average" and work == FLOAT32 and not area
 
         # A pixel's channels stay together, since only long runs are prefetched well.
         run = min(channels, _RUN_BYTES // self._size) if x.is_interleaved else 1
@@ -67,7 +69,12 @@ class PlaneJobs:
             pitch,
             area,
             reductions.step_bits(area),
+            _estimate_error(
+                area, chunk.rows * chunk.columns // (self._lanes // self._together) + chunks
+            ),
             planes.Stages(
+                plane_estimate.estimate(self._together) if self.estimates else 0,
+                plane_estimate.settle() if self.estimates else 0,
                 planes.find_peaks(reduction, self._together),
                 planes.sum_steps(reduction, self._together) if reduction.has_sums else 0,
                 planes.conclude(reduction),
@@ -90,7 +97,7 @@ class PlaneJobs:
     def _divide(self, run: int, most_bands: int, available: int) -> tuple[int, Blocking]:
         """Blocks of whole planes, and the bands to cut them into if they are too few."""
         cells = math.prod(self._problem.x.shape[2:])
-        effort = 4 if self._reduction.has_sums else 1
+        effort = 2 if self.estimates else 4 if self._reduction.has_sums else 1
         cycles = cells * (effort + 3 * (not self._in_place)) / self._lanes + 3 * effort
         # Planes that fit in the cache are read from it the second time.
         held = max(128, min(2 * cells * self._size, L2_BYTES // 2 // run))
@@ -123,7 +130,9 @@ class PlaneJobs:
             return planes.Leads(2 * LINE_BYTES, 2 * LINE_BYTES, False)  # the pixel's next channels
         held = block.images * block.groups * x.shape.rows * x.shape.columns * self._size
         chunk = chunk_cells * x.strides.columns
-        return planes.Leads(chunk, -chunk, held <= L2_BYTES // 2)
+        return planes.Leads(
+            chunk if self._together == self._lanes else _LEAD_BYTES, -chunk, held <= L2_BYTES // 2
+        )
 
     def job(self, *names: str) -> Schedule:
         """The job that runs only the named `planes.Stages`."""
@@ -131,10 +140,20 @@ class PlaneJobs:
         chosen = planes.Stages(**{name: stages[name] * (name in names) for name in stages})
         details, task = self._details._replace(stages=chosen), planes.reduce_planes()
         blocking = self._blocking
-        if not (chosen.peaks or chosen.sums):  # only the first band's state, and no cell, is read
+        if not (
+            chosen.estimate or chosen.peaks or chosen.sums
+        ):  # only the first band's state, and no cell, is read
             blocking = jobs.spread(blocking.tasks // self.bands, 0, 1)
         work = jobs.Work(task, details, Tables(), blocking, self._scratch)
         return jobs.schedule(self._problem, self._operation, work)
+
+
+def _estimate_error(area: int, additions: int) -> int:
+    """`plane_estimate.Settling`'s, if a chunk's lane and then the chunks take so many additions."""
+    bits = reductions.step_bits(area)
+    grid = 2 * bits if area >= reductions.COARSE_CELLS else bits
+    # Each addition errs by half a unit at most, which leaves room for merging lanes and bands.
+    return 2 ** max(0, 51 - grid) + additions + 16
 
 
 def merged(states: Array) -> Array:
@@ -149,11 +168,24 @@ def merged(states: Array) -> Array:
 def whole_planes(operation: str, problem: Problem, available: int) -> Schedule:
     stages = PlaneJobs(operation, problem, available)
     if stages.bands == 1:
-        return stages.job("peaks", "sums", "conclude")
-    peaks, sums, conclude = (stages.job(name, "exchange") for name in ("peaks", "sums", "conclude"))
+        return stages.job("estimate", "settle", "peaks", "sums", "conclude")
+    estimate, settle, peaks, sums, conclude = (
+        stages.job(name, "exchange") for name in ("estimate", "settle", "peaks", "sums", "conclude")
+    )
     shape = stages.bands, reductions.STATE_WORDS, *problem.out.shape[:2]
 
+    def is_settled(x: Any, out: Any) -> bool:
+        states = np.zeros(shape, np.int64)
+        estimate.run(x, states, out)
+        total, word = np.maximum.reduce(states), plane_estimate.SUM
+        with np.errstate(invalid="ignore"):  # infinities of both signs
+            np.add.reduce(states[:, word].view(float), out=total[word].view(float))
+        settle.run(x, total, out)
+        return not np.isnan(out).any()
+
     def run(x: Any, _: Any, out: Any) -> None:
+        if stages.estimates and is_settled(x, out):
+            return
         states = np.zeros(shape, np.int64)
         peaks.run(x, states, out)
         if operation != "global max":
