@@ -34,6 +34,12 @@ def seconds(call: Callable[[], object]) -> float:
     return statistics.median_low(samples[1:])
 
 
+def best_in_turns(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """Each call's best time in this process. Taking turns spreads the host's noise over all."""
+    turns = [list(map(seconds, calls)) for _ in range(rounds)]
+    return list(map(min, zip(*turns, strict=True)))
+
+
 def _sample(result: Any) -> Sample:
     """The shapes of a result's arrays, and the same few values of each whoever computed it."""
     if isinstance(result, tuple | list):

@@ -19,7 +19,8 @@ from ..problem import Problem
 from . import jobs, staging, transforms
 from .blocking import ceil_div, round_up
 from .spectral import tile_sides
-from .weight_grad import Sums, direct_sums, grad_staging, results
+from .weight_grad import Sums, grad_staging, results
+from .weight_tiles import direct_sums
 
 _SIZE = FLOAT64.itemsize
 _CELL_CYCLES = 8  # to stage, transform and multiply one cell of both tiles, in the cache

@@ -9,11 +9,21 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .. import dtypes, threads
 from ..arrays import Array, Origin, accept, as_operand, detached, on_cpu, overlap
-from ..options import ActivationLike, ModeLike, Options, PaddingLike, PairLike
+from ..options import (
+    ActivationLike,
+    ModeLike,
+    Options,
+    PaddingLike,
+    PairLike,
+    integer,
+    parse_options,
+)
+from ..recall import remembered
 from . import plans
-from .keys import integers, recall_options
 
-CACHED_PLANS = 64
+_PLANS_OF_A_LAYER = 64
+_INT = {int}
+_recall_options = remembered(parse_options)
 
 
 def conv_transpose2d(
@@ -57,7 +67,7 @@ def conv_transpose2d(
         weight = as_operand("weight", weight)
     if bias is not None:
         bias = as_operand("bias", bias)
-    options = recall_options(
+    options = _recall_options(
         stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip, dtype,
         exact, device,
     )  # fmt: skip
@@ -66,7 +76,7 @@ def conv_transpose2d(
     plan = plans.transposed(
         (y.shape, y.dtype, y.strides), (weight.shape, weight.dtype, weight.strides),
         type(weight) is np.ndarray, None if bias is None else (bias.shape, bias.dtype), options,
-        integers("output_padding", output_padding), integers("output_size", output_size), False,
+        _integers("output_padding", output_padding), _integers("output_size", output_size), False,
         *_setting(result, origin),
     )  # fmt: skip
     if result is None:
@@ -106,14 +116,14 @@ def conv2d_weight_grad(
     if type(grad_output) is not np.ndarray:
         grad_output = as_operand("grad_output", grad_output)
         grad_output = on_cpu(grad_output) if origin.device is None else grad_output
-    options = recall_options(
+    options = _recall_options(
         stride, padding, dilation, groups, padding_mode, fill, None, layout, flip, dtype, exact,
         device,
     )  # fmt: skip
     result = None if out is None else origin.writable(out)
     x, grad = _apart(x, result, origin), _apart(grad_output, result, origin)
     plan, prepared = plans.weight_gradient(
-        (x.shape, x.dtype, x.strides), integers("weight_shape", weight_shape),
+        (x.shape, x.dtype, x.strides), _integers("weight_shape", weight_shape),
         (grad.shape, grad.dtype, grad.strides), type(grad) is np.ndarray, options,
         *_setting(result, origin),
     )  # fmt: skip
@@ -137,7 +147,7 @@ class Adjoint:
 
     def apply(self, y: Any, output_size: Any, out: Any, stream: Any) -> Any:
         if type(y) is np.ndarray and out is None and stream is None:
-            size = integers("output_size", output_size)
+            size = _integers("output_size", output_size)
             key: Any = (y.shape, y.dtype, y.strides), size, (None, False, None, threads.count)
             plan, prepared = self._plans.get(key) or self._plan(key)
             if plan.shortcut:
@@ -146,7 +156,7 @@ class Adjoint:
                 return out
         y, origin = accept("y", y, stream)
         result = None if out is None else origin.writable(out)
-        y, size = _apart(y, result, origin), integers("output_size", output_size)
+        y, size = _apart(y, result, origin), _integers("output_size", output_size)
         key = (y.shape, y.dtype, y.strides), size, _setting(result, origin)
         plan, prepared = self._plans.get(key) or self._plan(key)
         if result is None:
@@ -160,8 +170,23 @@ class Adjoint:
         plan = plans.transposed(y, given, True, None, self._options, 0, size, True, *setting)
         ready = plan, plan.prepare(weight, None, self._shared)
         # Replaced whole and never changed, so threads need no lock.
-        self._plans = dict([*self._plans.items(), (key, ready)][-CACHED_PLANS:])
+        self._plans = dict([*self._plans.items(), (key, ready)][-_PLANS_OF_A_LAYER:])
         return ready
+
+
+def _integers(name: str, value: Any) -> Any:
+    """A cache key: None, an `int` or a tuple of them."""
+    if value is None or type(value) is int:
+        return value
+    if type(value) is tuple and _INT.issuperset(map(type, value)):
+        return value
+    if isinstance(value, tuple | list) or np.ndim(value) == 1:
+        return tuple([item if type(item) is int else integer(name, item, 0) for item in value])
+    if np.ndim(value):
+        raise TypeError(
+            f"{name} must be a tuple of integers, got an array of shape {np.shape(value)}"
+        )
+    return integer(name, value, 0)
 
 
 def _apart(x: Any, result: Any, origin: Origin) -> Any:

@@ -11,11 +11,10 @@ from ..cuda.work import named_gpu
 from ..kernels.cpu.copy import Axes
 from ..options import Options
 from ..problem import Spec, check_allocation
+from ..recall import CACHED_PLANS
 from . import describe
 from .reduction import reduction
 from .transposition import transposition
-
-CACHED_PLANS = 256
 
 
 @functools.lru_cache(CACHED_PLANS)

@@ -31,7 +31,8 @@ from .program import (
     working_types,
 )
 
-_THIN_MARGINS = 1 / 16  # of the image; wider ones cost more apart than a crop does
+# Of the image. Wider margins cost more apart than a crop does, which weighs most beside short sums.
+_THIN_MARGINS, _THIN_DEPTHWISE_MARGINS = 1 / 16, 1 / 4
 
 
 class _Zone(NamedTuple):
@@ -74,11 +75,12 @@ class _Planner:
         cells = len(rows.reached) * len(columns.reached)
         margins = cells - math.prod(problem.out.shape[2:])
         adds_in_place = problem.out.dtype == self._working.result and not problem.options.activation
+        thin = _THIN_DEPTHWISE_MARGINS if problem.inputs == 1 else _THIN_MARGINS
         if not margins:
             self._spread([image])
         elif (
             adds_in_place
-            and margins <= _THIN_MARGINS * cells
+            and margins <= thin * cells
             and problem.sum_type == problem.types.precision
         ):
             spans = [(rows.image, span) for span in columns.margins if span]
