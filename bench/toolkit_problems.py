@@ -74,7 +74,7 @@ def _blur(draw: Draw) -> dict[str, Any]:
 
 def _translation(draw: Draw) -> dict[str, Any]:
     fields = _images(draw, "complex64")
-    shift = tuple(draw.one(-1, 1) * (draw.between(1, side) - 1) for side in fields["x"][2:])
+    shift = tuple(draw.one(-1, 1) * draw.between(1, side - 1) for side in fields["x"][2:])
     return fields | {"shift": shift, "mode": draw.one("circular", "circular", "zeros", *MODES)}
 
 

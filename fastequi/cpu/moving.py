@@ -21,10 +21,8 @@ from .channelwise import as_real, by_parts, repeated, whole_of
 _LEAST_RUN = 4096  # columns
 
 
-def _moving_blocks(
-    array: View, whole: Extent, available: int, weight: int = 1, is_reread: bool = False
-) -> Blocking:
-    """Blocks that keep the array's pixels whole, and fit the cache if they are gone over twice.
+def _moving_blocks(array: View, whole: Extent, available: int, weight: int = 1) -> Blocking:
+    """Blocks of whole pixels that fit the cache, since several copies go over each.
 
     A task moves `weight` cells for each of the block's.
     """
@@ -32,18 +30,18 @@ def _moving_blocks(
     def cost(block: Extent) -> Cost:
         shape, size = Axes(*block[1:]), array.dtype.itemsize
         cycles = weight * staging.copy_cycles(shape, size, array.is_interleaved, False)
-        touched = weight * math.prod(shape) * size * is_reread
+        touched = weight * math.prod(shape) * size
         return Cost(cycles * staging.cache_penalty(touched), touched)
 
     grain = Extent(1, 1, whole.groups if array.is_interleaved else 1, 1, _LEAST_RUN)
     return choose_blocks(whole, grain, cost, available)
 
 
-def _grid_blocks(coarse: View, weight: int, available: int, is_reread: bool) -> Blocking:
+def _grid_blocks(coarse: View, weight: int, available: int) -> Blocking:
     """Each image has its own phase, so a block holds one."""
     whole = whole_of(coarse.shape)
     share = ceil_div(available, max(whole.images, 1))
-    one = _moving_blocks(coarse, whole._replace(images=1), share, weight, is_reread)
+    one = _moving_blocks(coarse, whole._replace(images=1), share, weight)
     return repeated(one, whole.images, available)
 
 
@@ -92,7 +90,7 @@ def _sampling(operation: str, problem: Problem, available: int) -> Schedule:
     coarse, fine = (x, out) if upward else (out, x)
     spreads = upward and 1 < stride[1] <= MOST_ZIPPED and x.dtype == out.dtype
     spreads &= x.strides.columns == out.strides.columns == size
-    blocking = _grid_blocks(coarse, math.prod(stride) if upward else 2, available, upward)
+    blocking = _grid_blocks(coarse, math.prod(stride) if upward else 2, available)
     details = move.Sampling(
         Grid(whole_of(coarse.shape), blocking.block),
         coarse.strides,
@@ -111,7 +109,7 @@ def clear_phases(operation: str, problem: Problem, available: int) -> Schedule:
     x, work, stride = problem.x, problem.types.precision, problem.options.stride
     parts, grids = 1 + (x.dtype.kind == "c"), math.prod(stride)
     coarse = x._replace(shape=problem.out.shape, dtype=work)
-    blocking = _grid_blocks(coarse, grids * parts, available, True)
+    blocking = _grid_blocks(coarse, grids * parts, available)
     details = energy.Energies(
         Grid(whole_of(coarse.shape), blocking.block),
         blocking.tasks // max(x.shape.images, 1),
