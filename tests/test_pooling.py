@@ -115,17 +115,19 @@ def test_global_pools_give_the_same_bits_in_any_order(shape, dtype):
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("shape", [(40, 20, 4, 4), (2, 3, 100, 90), (1, 1, 1200, 1000)])
+@pytest.mark.parametrize(
+    "shape", [(40, 20, 4, 4), (2, 3, 100, 90), (1, 70, 150, 140), (1, 1, 1200, 1000)]
+)
 def test_a_mean_that_a_plain_sum_would_round_by_order_keeps_its_bits(shape, layout, rng):
     x = rng.standard_normal(shape, "f4")
-    doubtful = x[::2, ::2]
+    doubtful = x[::2, ::50]
     doubtful[..., 0, :2] = 2**32, -(2**32)  # which cancel, and take the sum's last digits
     mean = in_layout(fe.global_avg_pool2d, x, layout)
     shifted = in_layout(fe.global_avg_pool2d, np.roll(x, (1, 3), (2, 3)), layout)
     assert mean.tobytes() == shifted.tobytes()
     doubtful[..., 0, :2] = 0
     assert_allclose(mean, x.mean((2, 3), float), atol=2**-14)
-    assert_allclose(mean[1::2], x[1::2].mean((2, 3), float), rtol=2**-23)
+    assert_allclose(mean[:, 1:50], x[:, 1:50].mean((2, 3), float), rtol=2**-23)
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])

@@ -12,6 +12,7 @@ from ..kernels import reductions
 from ..kernels.cpu import plane_estimate, planes, pool
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
+from ..kernels.cpu.plane_sweep import RESULT, WORDS
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LAST_CACHE_BYTES, LINE_BYTES
 from ..problem import Problem
@@ -20,10 +21,10 @@ from . import jobs, staging
 from .blocking import Blocking, Cost, ceil_div, choose_blocks, round_up
 from .channelwise import as_real, whole_of
 
-_RUN_BYTES = 8192
+_RUN_BYTES = 512, 8192  # the least, to share work among threads, and what is best
 _LEAD_BYTES = 4096  # how far ahead to fetch along a row
 _LEAST_CELLS = 8  # of a chunk, after which the states go to memory
-_BANDED_CYCLES = 100_000  # the least work on a plane that repays merging its bands
+_BANDED_CYCLES = 200_000  # the least work on a plane that repays merging its bands
 
 
 class PlaneJobs:
@@ -45,18 +46,23 @@ class PlaneJobs:
         self._reduction = reduction = reductions.Reduction(operation, format_of(work))
         self.estimates = operation == "global average" and work == FLOAT32 and not area
 
-        # A pixel's channels stay together, since only long runs are prefetched well.
-        run = min(channels, _RUN_BYTES // self._size) if x.is_interleaved else 1
+        blocking = self._blocks(available)
+        block, run = blocking.block, blocking.block.groups if x.is_interleaved else 1
         most = max(_LEAST_CELLS, L1_BYTES // self._size // run)
         chunk = Extent(1, 1, 1, min(height, max(1, most // width)), min(width, most))
         chunks = ceil_div(height, chunk.rows) * ceil_div(width, chunk.columns)
-        self.bands, self._blocking = self._divide(run, 1 if area else chunks, available)
-        block, area = self._blocking.block, area or height * width
+        self.bands = 1
+        if blocking.cycles > _BANDED_CYCLES and 0 < blocking.tasks < 2 * available and not area:
+            self.bands = min(chunks, available // math.gcd(blocking.tasks, available))
+            tasks = blocking.tasks * self.bands
+            blocking = blocking._replace(tasks=tasks, threads=min(tasks, available))
+        self._blocking, area = blocking, area or height * width
+        additions = chunk.rows * chunk.columns // (self._lanes // self._together) + chunks
 
         staged = self._staged(block, chunk)
         pitch = staging.spread_out(round_up(8 * block.images * block.groups, LINE_BYTES))
         result = FLOAT64 if reduction.has_sums else work
-        self._scratch = (reductions.STATE_WORDS + 1) * pitch
+        self._scratch = WORDS * pitch
         self._scratch += 0 if self._in_place else block.images * staged.images
         self._details = planes.Planes(
             Grid(whole_of(out.shape)._replace(outputs=self.bands), block),
@@ -69,9 +75,7 @@ class PlaneJobs:
             pitch,
             area,
             reductions.step_bits(area),
-            _estimate_error(
-                area, chunk.rows * chunk.columns // (self._lanes // self._together) + chunks
-            ),
+            _estimate_error(area, additions) if self.estimates else 0,
             planes.Stages(
                 plane_estimate.estimate(self._together) if self.estimates else 0,
                 plane_estimate.settle() if self.estimates else 0,
@@ -94,11 +98,17 @@ class PlaneJobs:
             and (self._together == self._lanes or strides.columns == self._together * self._size)
         )
 
-    def _divide(self, run: int, most_bands: int, available: int) -> tuple[int, Blocking]:
-        """Blocks of whole planes, and the bands to cut them into if they are too few."""
-        cells = math.prod(self._problem.x.shape[2:])
-        effort = 2 if self.estimates else 4 if self._reduction.has_sums else 1
+    def _blocks(self, available: int) -> Blocking:
+        """Of whole planes."""
+        x = self._problem.x
+        cells = x.shape.rows * x.shape.columns
+        effort = 4 if self.estimates else 8 if self._reduction.has_sums else 3  # for a vector
         cycles = cells * (effort + 3 * (not self._in_place)) / self._lanes + 3 * effort
+        # Only long runs of a pixel's channels are prefetched well.
+        least, run = (
+            min(x.shape.channels, size // self._size) if x.is_interleaved else 1
+            for size in _RUN_BYTES
+        )
         # Planes that fit in the cache are read from it the second time.
         held = max(128, min(2 * cells * self._size, L2_BYTES // 2 // run))
 
@@ -106,12 +116,7 @@ class PlaneJobs:
             return Cost(block.images * block.groups * cycles, block.images * block.groups * held)
 
         whole = whole_of(self._problem.out.shape)
-        blocking = choose_blocks(whole, Extent(1, 1, run, 1, 1), cost, available)
-        if blocking.cycles <= _BANDED_CYCLES or not 0 < blocking.tasks < 2 * available:
-            return 1, blocking
-        bands = min(most_bands, available // math.gcd(blocking.tasks, available))
-        tasks = blocking.tasks * bands
-        return bands, blocking._replace(tasks=tasks, threads=min(tasks, available))
+        return choose_blocks(whole, Extent(1, 1, least, 1, 1), cost, available)
 
     def _staged(self, block: Extent, chunk: Extent) -> Axes:
         size = self._size
@@ -159,7 +164,7 @@ def _estimate_error(area: int, additions: int) -> int:
 def merged(states: Array) -> Array:
     """Of the states of some planes' pieces, (pieces, ..., words, images, channels)."""
     total: Array = np.maximum.reduce(states)
-    sums = np.s_[..., reductions.SUMS[0] :, :, :]
+    sums = np.s_[..., reductions.SUMS[0] : RESULT, :, :]
     np.add.reduce(states[sums], out=total[sums])
     return total
 
@@ -172,21 +177,19 @@ def whole_planes(operation: str, problem: Problem, available: int) -> Schedule:
     estimate, settle, peaks, sums, conclude = (
         stages.job(name, "exchange") for name in ("estimate", "settle", "peaks", "sums", "conclude")
     )
-    shape = stages.bands, reductions.STATE_WORDS, *problem.out.shape[:2]
-
-    def is_settled(x: Any, out: Any) -> bool:
-        states = np.zeros(shape, np.int64)
-        estimate.run(x, states, out)
-        total, word = np.maximum.reduce(states), plane_estimate.SUM
-        with np.errstate(invalid="ignore"):  # infinities of both signs
-            np.add.reduce(states[:, word].view(float), out=total[word].view(float))
-        settle.run(x, total, out)
-        return not np.isnan(out).any()
+    shape = stages.bands, WORDS, *problem.out.shape[:2]
 
     def run(x: Any, _: Any, out: Any) -> None:
-        if stages.estimates and is_settled(x, out):
-            return
         states = np.zeros(shape, np.int64)
+        if stages.estimates:
+            estimate.run(x, states, out)
+            total, word = np.maximum.reduce(states), plane_estimate.SUM
+            with np.errstate(invalid="ignore"):  # infinities of both signs
+                np.add.reduce(states[:, word].view(float), out=total[word].view(float))
+            settle.run(x, total, out)
+            if not np.isnan(out).any():
+                return
+            states[:] = total
         peaks.run(x, states, out)
         if operation != "global max":
             states[:] = np.maximum.reduce(states)

@@ -17,7 +17,7 @@ from .. import geometry, threads
 from ..arrays import NUMPY, Array
 from ..cpu.planes import PlaneJobs, merged
 from ..dtypes import DType
-from ..kernels.reductions import STATE_WORDS
+from ..kernels.cpu.plane_sweep import WORDS
 from ..problem import Problem, Spec
 from ..schedule import Schedule
 from . import operations
@@ -112,7 +112,7 @@ def _states(stage: str, area: int, layout: str, x: Any, peaks: Array | None = No
     """A chunk's (parts, words, images, channels) states after one stage."""
     parts = _parts(np.asarray(x))
     job = _job(stage, area, layout, Spec(x.shape, parts[0].dtype, parts[0].strides))
-    shape = len(parts), STATE_WORDS, *job.problem.x.shape[:2]
+    shape = len(parts), WORDS, *job.problem.x.shape[:2]
     states = np.zeros(shape, np.int64) if peaks is None else peaks.copy()
     for part, state in zip(parts, states, strict=True):
         operations.run(job, part, NUMPY, state)

@@ -22,7 +22,7 @@ from .copy import vectors
 from .memory import any_lane, first_lanes, load, prefetch, store
 from .pool import fold_lanes
 
-RESULT = STATE_WORDS  # the array of the results comes after those of the state
+RESULT, WORDS = STATE_WORDS, STATE_WORDS + 1  # the result follows the words of a state
 
 
 class State(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..reductions import PEAKS, STATE_WORDS, SUMS, Reduction
 from ..trace import (
+    BIT,
     F64,
     I64,
     Cell,
@@ -25,9 +26,11 @@ from .copy import Axes, Copy, offset
 from .launch import Task
 from .memory import load, store
 from .plane_estimate import UNSETTLED, Settling
-from .plane_sweep import RESULT, Chunk, Place, State, Sweep, Word, each_vector, slot
+from .plane_sweep import RESULT, WORDS, Chunk, Place, State, Sweep, Word, each_vector, slot
 from .pool import choose, locate_axes
 from .records import call_routine, load_record
+
+_FEW = 32
 
 
 class Stages(NamedTuple):
@@ -60,7 +63,7 @@ class Planes(NamedTuple):
     pitch: int
     area: int
     bits: int
-    error: int  # see `Settling`
+    error: int  # see `Settling`; 0 if no estimate comes first
     stages: Stages
     deliver: int  # a copy from the results to the output
     result_size: int
@@ -100,48 +103,60 @@ def conclude(state: Any, reduction: Reduction) -> None:
         store(to, values, count)
 
 
+def _cells_before(job: Any, chunk: Value) -> Value:
+    whole, corner = job.chunks.whole, locate_axes(job.chunks, chunk)[0]
+    cell = corner.rows * whole.columns + corner.columns
+    return select(chunk < job.chunk_count, cell, whole.rows * whole.columns)
+
+
 @traced_routine(Task)
 def reduce_planes(task: Any) -> None:
     job = load_record(task.details, Planes)
     (band, *start), (_, *extent) = locate(job.grid, task.number)
     at, size, whole, stages = Axes(*start), Axes(*extent), job.grid.whole, job.stages
-    state = State(task.scratch, job.pitch, *size[:2], job.area, job.bits, 0)
-    staged, copies = slot(state, RESULT + 1, constant(0)), job.convert.differs(0)
+    state: Any = State(task.scratch, job.pitch, *size[:2], job.area, job.bits, job.error.differs(0))
+    staged, copies = slot(state, WORDS, constant(0)), job.convert.differs(0)
     strides, is_staged = choose(copies, job.staged, job.x), Cell(constant(-1))
     first, stop = (job.chunk_count * edge // whole.outputs for edge in (band, band + 1))
 
-    def sweep(routine: Value, state: State, ahead: Any, backward: bool = False) -> None:
-        for count in loop(0, select(routine.differs(0), stop - first, 0)):
+    def sweep(routine: Value, ahead: Any, at_once: Value, backward: bool = False) -> None:
+        """Chunk by chunk, or `at_once` over the whole band."""
+        turns = select(routine.equals(0), 0, select(at_once, 1, stop - first))
+        for count in loop(0, turns):
             number = stop - 1 - count if backward else first + count
-            corner, cells = locate_axes(job.chunks, number)
+            corner, cells = locate_axes(job.chunks, select(at_once, first, number))
             source = task.x + offset(at, job.x) + offset(corner, job.x)
             with when(copies & is_staged.value.differs(number)):
                 shape, is_staged.value = Axes(*size[:2], *cells[2:]), number
                 call_routine(job.convert, Copy(shape, source, job.x, staged, strides))
+            length = Cell(cells.rows * cells.columns)
+            with when(at_once):
+                length.value = _cells_before(job, stop) - _cells_before(job, first)
             place: Any = select(copies, staged, source), strides.images, strides.channels
-            walk: Any = cells.rows * cells.columns, strides.columns, count.equals(0), ahead
+            walk: Any = length.value, strides.columns, count.equals(0), ahead
             call_routine(routine, Chunk(state, *place, *walk))
 
     # The shared states are (bands, words, images, channels).
-    word_bytes, words = 8 * whole.images * whole.groups, Axes(1, STATE_WORDS, *size[:2])
-    place = band * STATE_WORDS * word_bytes + 8 * (at.images * whole.groups + at.channels)
+    word_bytes, words = 8 * whole.images * whole.groups, Axes(1, WORDS, *size[:2])
+    place = band * WORDS * word_bytes + 8 * (at.images * whole.groups + at.channels)
     shared = task.weights + place, Axes(0, word_bytes, 8 * whole.groups, 8)
     own = task.scratch, Axes(0, job.pitch, 8 * size.channels, 8)
     with when(stages.exchange.differs(0)):
         call_routine(stages.exchange, Copy(words, *shared, *own))
 
-    sweep(stages.estimate, state, job.leads.forward)
-    settles, is_open = stages.settle.differs(0), Cell(constant(1))
+    sweep(stages.estimate, job.leads.forward, constant(0, BIT))
+    settles = stages.settle.differs(0)
     with when(settles):
         call_routine(stages.settle, Settling(state, job.error))
-        is_open.value = load_record(slot(state, UNSETTLED, constant(0)), int)
-    with when(is_open.value > 0):
-        state = state._replace(is_partial=settles)
+    unsettled = load_record(slot(state, UNSETTLED, constant(0)), int)
+    with when(~settles | (unsettled > 0)):
+        # Looking for a few planes in every chunk would cost more than summing them.
+        are_few = state.is_partial & ~copies & (unsettled * _FEW <= size.images * size.channels)
         following = locate_axes(job.grid, task.number + 1)[0]
         to_next_task = offset(following, job.x) - offset(at, job.x)
         lead = select(job.leads.to_next_task > 0, to_next_task, job.leads.backward)
-        sweep(stages.peaks, state, job.leads.forward)
-        sweep(stages.sums, state, lead, backward=True)
+        sweep(stages.peaks, job.leads.forward, are_few)
+        sweep(stages.sums, lead, are_few, backward=True)
         with when(stages.conclude.differs(0)):
             call_routine(stages.conclude, state)
 
