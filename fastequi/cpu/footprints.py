@@ -21,7 +21,8 @@ _NOTHING = Footprint(0, 0, 0)
 def _positions(slide: Slide, outputs: int) -> NDArray[np.int64]:
     """The padded positions that a block at output 0 reads along one axis."""
     taps = np.arange(0, slide.span, slide.dilation) - slide.before
-    return np.unique(np.add.outer(taps, slide.stride * np.arange(outputs)))
+    positions = np.unique(np.add.outer(taps, slide.stride * np.arange(outputs)))
+    return positions if outputs < slide.outputs else np.unique(positions.clip(0, slide.size - 1))
 
 
 def _footprint(

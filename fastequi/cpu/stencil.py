@@ -204,7 +204,7 @@ class InPlaceChannels(_InPlace):
         )
         tile = self.column_cycles() * columns.taps * (1.3 if shared > L1_BYTES else 1)
         if rows.stride > 1 and footprints.is_far(self.problem.x):
-            tile *= 2  # more rows at once than the chip prefetches
+            tile *= 3  # more rows at once than the chip prefetches
         return block.columns * ceil_div(block.groups, self.lanes) * (tile + 3 * COLUMN_ROWS) + 60
 
     def task(self) -> int:

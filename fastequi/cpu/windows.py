@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from ..geometry import Slide
 from ..kernels import summation
 from ..kernels.cpu import target
+from ..kernels.cpu.ahead import STREAMS_BYTES
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.target import L1_BYTES, L2_BYTES, LINE_BYTES
+from ..kernels.cpu.target import LINE_BYTES
 from ..kernels.cpu.windows import Axis, Windows, windows
 from ..problem import Problem, View
 from ..schedule import Declined, Schedule
@@ -21,6 +22,7 @@ from .blocking import Cost, ceil_div, choose_blocks, least_wasteful, round_up
 from .packing import packer, panels_of
 
 _LONGEST_TABLE = 1 << 16
+_MOST_VECTORS = 4  # enough sums to hide the latency of an FMA
 
 
 def _tap_ranges(slide: Slide) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -45,14 +47,14 @@ class WindowByWindow:
             raise Declined("not depthwise, or too few channels")
         if any(slide.fill for slide in self.slides):
             raise Declined("the fill is not zero")
-        self.vectors = least_wasteful(ceil_div(problem.groups, lanes), 4)
+        self.partial_columns = summation.partial_sum(*(s.taps for s in self.slides)).columns
+        self.vectors = least_wasteful(ceil_div(problem.groups, lanes), _MOST_VECTORS)
         self.width = self.vectors * lanes
         self.panels = panels_of(problem, self.width, taps.may_skip_padding(problem))._replace(
             groups=1, outputs=problem.groups
         )
         self.reads_x = not problem.converts_x and x.strides.channels == self.size
         self.sums_in_out = not problem.converts_sums and out.strides.channels == self.size
-        self.partial_columns = summation.partial_sum(*(s.taps for s in self.slides)).columns
         self.whole = Extent(1, out.shape.images, problem.groups, *out.shape[2:])
         self.cycles = math.inf
         if max(slide.padded for slide in self.slides) <= _LONGEST_TABLE:
@@ -81,16 +83,18 @@ class WindowByWindow:
         copying = reads if self.reads_x else self.copy_cycles(x, block, plane)
         copying += 0 if self.sums_in_out else self.copy_cycles(out, block, block[3:])
         # Neighbouring windows share most of their inputs and weights, if those stay in cache.
-        shared = 2 * rows * columns * block.groups * self.size
-        slowness = 1.7 if shared < L1_BYTES else 2.3 if shared < L2_BYTES else 4
-        tap = (self.vectors + 1) * slowness * 0.8
-        window = (tap * rows + 3) * columns + 6 * columns / self.partial_columns + 8
-        cycles = (
-            window * block.images * block.rows * block.columns * ceil_div(block.groups, self.width)
-        )
-        cycles += copying * staging.cache_penalty(scratch_bytes) + shared / 32
+        shared = int(2 * rows * columns * block.groups * self.size)
+        tap = 1.3 * (self.vectors + 1) * staging.cache_penalty(shared)
+        window = (tap * rows + 3 + 6 / self.partial_columns) * columns + 16
+        cycles = window * self.count(block) + copying * staging.cache_penalty(scratch_bytes)
+        cycles += shared / 32 + footprints.run_cycles(problem, block)
         again = math.prod(block) * self.size if problem.options.activation else 0
-        return Cost(cycles + footprints.run_cycles(problem, block), scratch_bytes + 4 * again)
+        fetched = 3 * reads * LINE_BYTES  # the next block is prefetched beside this one
+        return Cost(cycles, int(scratch_bytes + shared + 4 * again + fetched))
+
+    def count(self, block: Extent) -> int:
+        """How many windows a block has."""
+        return block.images * block.rows * block.columns * ceil_div(block.groups, self.width)
 
     def compile(self) -> int:
         packer(self.panels, self.available)
@@ -100,20 +104,9 @@ class WindowByWindow:
     def axis(self, tables: Tables, number: int, stride: int) -> Axis:
         slide, (first, stop) = self.slides[number], self.ranges[number]
         offsets = tables.add(staging.source_indices(slide) * stride)
-        cut, origin = first - first % self.partial_columns, slide.stride * np.arange(slide.outputs)
-        table = np.stack(
-            [first, stop, cut, offsets + 8 * origin, (origin - slide.before) * stride], -1
-        )
+        cells = offsets + 8 * slide.stride * np.arange(slide.outputs)
+        table = np.stack([first, stop, first - first % self.partial_columns, cells], -1)
         return Axis(tables.add(table), slide.taps, 8 * slide.dilation)
-
-    def ahead(self) -> list[int]:
-        """A window's share of the cells that the next row of outputs is the first to read."""
-        (rows, columns), strides = self.slides, self.problem.x.strides
-        down = range(rows.stride, rows.stride + rows.span, rows.dilation)
-        across = {v % columns.stride for v in range(0, columns.span, columns.dilation)}
-        return [
-            u * strides.rows + v * strides.columns for u in down if u >= rows.span for v in across
-        ]
 
     def schedule(self) -> Schedule:
         problem, tables, block = self.problem, Tables(), self.blocking.block
@@ -121,7 +114,7 @@ class WindowByWindow:
         staged, staged_bytes = self.scratch(block, x.shape[2:], not self.reads_x)
         sums, sums_bytes = self.scratch(block, block[3:], not self.sums_in_out)
         staged = x.strides if self.reads_x else staged
-        ahead = self.ahead() if self.reads_x and footprints.is_cold(x, self.blocking) else []
+        scratch_bytes = staged_bytes + sums_bytes
         details = Windows(
             Grid(self.whole, block),
             self.axis(tables, 0, staged.rows),
@@ -137,9 +130,11 @@ class WindowByWindow:
             staging.finishing(
                 tables, out, None if self.sums_in_out else sums, types, problem.options, sum_type
             ),
-            first := tables.add(ahead),
-            first + 8 * len(ahead),
+            footprints.ahead(tables, problem, self.blocking, self.count(block), bool(sums_bytes)),
+            scratch_bytes,
         )
-        work = jobs.Work(self.compile(), details, tables, self.blocking, staged_bytes + sums_bytes)
+        work = jobs.Work(
+            self.compile(), details, tables, self.blocking, scratch_bytes + STREAMS_BYTES
+        )
         prepare = packer(self.panels, self.available)
         return jobs.schedule(problem, f"{self.name}, in {sum_type}", work, self.panels, prepare)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from ..trace import FLOATS, Cell, Value, branches, constant, fma, loop, maximum, minimum, when
 from . import target
+from .ahead import Ahead, advance, start_streams
 from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
 from .finish import Finish
 from .launch import Task
-from .memory import load, opaque, prefetch, store
+from .memory import load, opaque, store
 from .pack import first_panel
 from .records import call_routine, load_record
 
@@ -24,7 +25,6 @@ class Window(NamedTuple):
     stop: int
     cut: int  # the first tap of the partial sum that holds `first`
     cells: int  # the address of the offset in x of tap 0
-    corner: int  # that offset, had x no edges
 
 
 class Axis(NamedTuple):
@@ -46,8 +46,8 @@ class Windows(NamedTuple):
     sums: Axes
     finish: int
     finishing: int
-    ahead: int  # the address of offsets from a window's corner to those to prefetch
-    ahead_end: int
+    ahead: Ahead
+    streams_at: int
 
 
 @traced_routine(Task)
@@ -102,24 +102,26 @@ def windows(task: Any, size: int, width: int) -> None:
     with when(job.sums_at < 0):
         sums.value = task.out + offset(start, job.sums)
 
+    def sum_window(image: Value, row: Value, column: Value, channel: Value) -> None:
+        rows = load_record(job.rows.windows, Window, start.rows + row)
+        columns = load_record(job.columns.windows, Window, start.columns + column)
+        x = planes.value + image * job.staged.images + channel * size
+        number = (start.channels + channel) // (width * lanes)
+        panel = first_panel(task.weights) + number * (bias_offset + row_bytes)
+        out = sums.value + offset((image, 0, row, column), job.sums) + channel * size
+        left = block.groups - channel
+        for is_whole in branches(left >= width * lanes):
+            totals = window(x, panel, rows, columns, None if is_whole else left)
+            for i, bias in enumerate(vectors(panel + bias_offset)):
+                count = None if is_whole else left - i * lanes
+                store(out + i * lanes * size, totals[i].value + bias, count)
+
+    streams = task.scratch + job.streams_at
+    start_streams(job.ahead, job.grid, task, at, streams)
     for image in loop(0, shape.images):
         for row in loop(0, shape.rows):
-            rows = load_record(job.rows.windows, Window, start.rows + row)
             for column in loop(0, shape.columns):
-                columns = load_record(job.columns.windows, Window, start.columns + column)
                 for channel in loop(0, shape.channels, width * lanes):
-                    x = planes.value + image * job.staged.images + channel * size
-                    number = (start.channels + channel) // (width * lanes)
-                    panel = first_panel(task.weights) + number * (bias_offset + row_bytes)
-                    out = sums.value + offset((image, 0, row, column), job.sums) + channel * size
-                    left = block.groups - channel
-                    for entry in loop(job.ahead, job.ahead_end, 8):
-                        cell = x + load_record(entry, int) + rows.corner + columns.corner
-                        for line in range(0, row_bytes, target.LINE_BYTES):
-                            prefetch(cell + line)
-                    for is_whole in branches(left >= width * lanes):
-                        totals = window(x, panel, rows, columns, None if is_whole else left)
-                        for i, bias in enumerate(vectors(panel + bias_offset)):
-                            count = None if is_whole else left - i * lanes
-                            store(out + i * lanes * size, totals[i].value + bias, count)
+                    advance(streams, job.ahead.streams)
+                    sum_window(image, row, column, channel)
     call_routine(job.finish, Finish(job.finishing, sums.value, task.out, start, shape))
