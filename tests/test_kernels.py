@@ -12,6 +12,10 @@ from summation_model import modelled_conv2d
 from support import assert_same, channels_first, in_layout, noise, whole_numbers
 
 from fastequi import conv2d, reference
+from fastequi.cpu import jobs
+from fastequi.kernels.cpu.compiler import traced_routine
+from fastequi.kernels.cpu.launch import Task
+from fastequi.kernels.cpu.records import Tables, store_record
 
 LAYOUTS = "NCHW", "NHWC"
 
@@ -78,6 +82,21 @@ def test_an_infinite_weight_meets_the_zero_padding(each_algorithm, rng, weight_s
     assert np.isnan(channels_first(expected, layout)[:, -1, 0]).all()
     for name, layer in each_algorithm(x, weight, **options):
         assert np.array_equal(layer(x), expected, equal_nan=True), name
+
+
+def test_routines_of_one_name_in_two_modules_stay_apart():
+    def routine_in(module, number):
+        def write(task):
+            store_record(task.out, number)
+
+        write.__module__ = module
+        return traced_routine(Task)(write)()
+
+    out = np.zeros(1, np.int64)
+    for number, module in enumerate(["first", "second"], 1):
+        work = jobs.Work(routine_in(module, number), [0], Tables(), jobs.spread(1, 0, 1))
+        jobs.launcher(work)[0](out, out, out)
+        assert out[0] == number
 
 
 def _guarded(values, side):

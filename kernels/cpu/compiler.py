@@ -125,7 +125,8 @@ def traced_routine(arguments: type) -> Callable[[Callable[..., None]], Callable[
                     function(records.unpack(Value, into, values[0], arguments), *variant)
 
             body = intrinsic(lambda _, values: (types.void(values), generate))
-            copy = _renamed(_call_body, function.__name__, variant, {"_body": body})
+            identity = function.__module__, variant
+            copy = _renamed(_call_body, function.__name__, identity, {"_body": body})
             return _address(copy, arguments)
 
         return address
