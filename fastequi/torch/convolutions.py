@@ -21,6 +21,7 @@ _WINDOW = (
     "int[] stride, int[] padding, int[] dilation, int groups, str row_mode, str column_mode, "
     "Scalar fill, bool exact"
 )
+_FLOATS = torch.float32, torch.float64
 _ACTIVATION = "str? activation, float slope"
 
 
@@ -64,7 +65,7 @@ def _bound(function: Operator, *fields: Any) -> Operator:
 
 def _operand(tensor: Any) -> Any:
     """NumPy's view of the usual tensors, which spares them the checks that `fastequi` makes."""
-    is_usual = tensor is not None and tensor.dtype is torch.float32 and tensor.is_cpu
+    is_usual = tensor is not None and tensor.dtype in _FLOATS and tensor.is_cpu
     return plain_view(tensor) if is_usual and not tensor.is_neg() else tensor
 
 
