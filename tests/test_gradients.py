@@ -148,6 +148,21 @@ def test_phases_made_together_in_other_types(rng, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    ("y", "weight", "options"),
+    [
+        ((2, 64, 24, 24), (64, 48, 6, 6), {"stride": 2}),
+        ((1, 1, 150, 150), (1, 1, 42, 42), {"stride": 2}),
+        ((1, 2, 150, 150), (21, 21), {"padding_mode": "reflect", "flip": True}),
+    ],
+)
+def test_inexact_algorithms_get_their_taps(rng, y, weight, options):
+    y, weight = noise(rng, y), noise(rng, weight)
+    expected = conv_transpose2d(y, weight, 1.5, **options)
+    result = conv_transpose2d(y, weight, 1.5, exact=False, **options)
+    np.testing.assert_allclose(result, expected, atol=3e-5 * expected.std())
+
+
 def test_periodic_adjoint():
     layer = Conv2d([[1, 2, 3]], stride=2, padding=(0, 1), padding_mode="circular")
     assert layer.adjoint([[1, 10]], output_size=(1, 4)).tolist() == [[2, 13, 20, 31]]

@@ -93,6 +93,7 @@ def packer(
         return packed
 
     prepare.reading = functools.partial(packer, panels, available, spare_bytes)  # type: ignore[attr-defined]
+    prepare.panels = panels  # type: ignore[attr-defined]
     return prepare
 
 
@@ -136,4 +137,5 @@ def preparer(
         return prepared
 
     prepare.reading = functools.partial(preparer, panels, available, spare_bytes, work)  # type: ignore[attr-defined]
+    prepare.panels = panels  # type: ignore[attr-defined]
     return prepare
