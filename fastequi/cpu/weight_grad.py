@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +20,9 @@ from ..kernels.cpu.target import LINE_BYTES, VECTOR_BYTES
 from ..kernels.cpu.weight_grad import Factor, Results, WeightGrad, weight_grad
 from ..problem import Problem, View
 from . import jobs, staging
-from .blocking import Blocking, ceil_div, round_up
+from .blocking import Blocking, ceil_div, finish_time, round_up
 
+_STAGING_CYCLES = 4  # for each vector
 _SPLIT_BYTES = 16 << 20  # of all the splits' weights together
 
 
@@ -145,17 +146,11 @@ class SplitSums(ABC):
             x, self.problem.out.strides if self.reads_grad_in_place else grad, sums, ends
         )
 
-    def blocks(self, workers: int) -> Grid:
-        """Halve the block until it fits the cache and the threads have equal work."""
-        whole = Extent(self.outputs, self.splits, self.problem.groups, self.shape.channels, 1)
+    def halvings(self, whole: Extent) -> Iterator[Extent]:
+        """Ever smaller blocks. Their channels must be consecutive, so groups are divided first."""
         block = whole._replace(images=1)
         while True:
-            tasks = math.prod(map(ceil_div, whole, block))
-            fullness = math.prod(whole) / math.prod(block) / round_up(tasks, workers)
-            is_even = workers == 1 or fullness > 0.9 or tasks > 8 * workers
-            if is_even and self.scratch(block).starts[-1] <= self.budget:
-                return Grid(whole, block)
-            # A block's channels must be consecutive, so only a single group is divided.
+            yield block
             if block.groups > 1:
                 axis, grain = 2, self.group_grain
             elif (
@@ -167,8 +162,25 @@ class SplitSums(ABC):
                 axis, grain = 3, self.input_grain
             half = round_up(ceil_div(whole[axis], 2 * ceil_div(whole[axis], block[axis])), grain)
             if half >= block[axis]:
-                return Grid(whole, block)
+                return
             block = block._replace(**{Extent._fields[axis]: half})
+
+    def blocks(self, workers: int) -> Grid:
+        """Smaller blocks share the work more evenly, but each stages both factors again."""
+        whole = Extent(self.outputs, self.splits, self.problem.groups, self.shape.channels, 1)
+        spread = math.prod(self.problem.options.stride)
+
+        def pixel_cycles(block: Extent) -> float:
+            tasks = math.prod(map(ceil_div, whole, block))
+            summing = math.prod(block) * self.problem.area / 2
+            inputs = max(block.groups * block.rows, self.lanes * self.problem.x.is_interleaved)
+            staged = block.groups * block.outputs + inputs * spread + self.lanes
+            fullness = math.prod(whole) / math.prod(block) / tasks
+            return finish_time(summing + _STAGING_CYCLES * staged, tasks, workers, fullness)
+
+        blocks = list(self.halvings(whole))
+        fitting = [block for block in blocks if self.scratch(block).starts[-1] <= self.budget]
+        return Grid(whole, min(fitting or blocks[-1:], key=pixel_cycles))
 
     def schedule(self, available: int) -> Sums:
         problem, tables, precision = self.problem, Tables(), self.problem.types.precision

@@ -184,11 +184,16 @@ def _pixel_cycles(problem: Problem) -> dict[type[SplitSums], float]:
     x_turn, grad_turn = (4 * n / lanes for n in (inputs * spread, outputs))
     x_last, grad_last = problem.x.is_interleaved, problem.out.is_interleaved
     cycles: dict[type[SplitSums], float] = {}
-    if 2 * outputs > lanes and outputs > 1:
-        cycles[_OutputTiles] = problem.area * inputs * across(outputs) + grad_turn * (not grad_last)
-    else:
+    if outputs > 1:
+        sweeps = problem.area * inputs * across(outputs) + 2
+        cycles[_OutputTiles] = sweeps + grad_turn * (not grad_last)
+    if 2 * outputs <= lanes or outputs == 1:
+        staging_x = x_turn * x_last
+        if problem.columns.stride > 1:  # its phases are picked apart, again for each block
+            is_scalar = x_last or problem.columns.stride > 4
+            staging_x = (1.5 * inputs * spread if is_scalar else x_turn) * ceil_div(outputs, 2)
         dots = 0.9 * problem.area * inputs * outputs / lanes
-        cycles[_DotTiles] = dots + x_turn * x_last + grad_turn * grad_last
+        cycles[_DotTiles] = dots + staging_x + grad_turn * grad_last
     if 2 * inputs > lanes and inputs > 1 and spread <= 9:
         sweeps = 1.15 * problem.area * max(outputs, 3) * across(inputs)
         cycles[_InputTiles] = sweeps + x_turn * (not x_last)
