@@ -37,7 +37,8 @@ LAYOUTS = "NCHW", "NHWC"
         ("f4", 19, (19, 1, 3, 3), 2, 1),
         ("f4", 19, (19, 1, 3, 5), 1, 2),
         ("f4", 19, (19, 1, 31, 31), 1, 1),  # mostly over padding
-        ("f4", 9, (9, 1, 7, 45), 2, 2),  # and cut into several partial sums
+        ("f4", 9, (9, 1, 17, 19), 2, 1),
+        ("f4", 9, (9, 1, 17, 19), 2, 3),
         ("f4", 1, (1, 2, 3, 201), 1, 1),  # a channel is cut into several partial sums
         ("f4", 1, (16, 1, 301, 3), 1, 1),
         ("f4", 1, (1, 1, 25, 27), 1, 1),  # summed in float64

@@ -34,6 +34,7 @@ class Panels(NamedTuple):
     weight_stride: int
     bias_stride: int
     flags_nonfinite: bool
+    margin_bytes: int = 0  # that may be read on either side, and hold anything
 
     @property
     def row_bytes(self) -> int:
@@ -84,10 +85,11 @@ def packer(
     total = pack.HEADER_BYTES + panels.groups * panels.group_bytes
     work = jobs.Work(pack.pack(size), details, tables, jobs.spread(tasks, total / 12, available))
     run, *_ = jobs.launcher(work)
-    words, int64 = ceil_div(total + spare_bytes, 8), np.dtype(np.int64)
+    margin, int64 = panels.margin_bytes // 8, np.dtype(np.int64)
+    words = ceil_div(total + spare_bytes, 8) + 2 * margin
 
     def prepare(weight: Array, bias: Array, _keep_alive: Tables = tables) -> Array:
-        packed = np.empty(words, int64)
+        packed = np.empty(words, int64)[margin:]
         packed[0] = 0
         run(weight, bias, packed)
         return packed

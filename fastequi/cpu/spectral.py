@@ -102,8 +102,8 @@ class Fourier:
         )
         spill = math.log(max(1, points * POINT_BYTES * (2 * inputs + 2) / L2_BYTES), 8)
         one_way = points * (passes + 14 + 14 * spill) + 200
-        streamed = points * POINT_BYTES * self.kernel_count * inputs > 32 * L2_BYTES
-        cycles = (inputs + outputs) * one_way + inputs * outputs * points * (16 if streamed else 5)
+        streamed = points * POINT_BYTES * self.kernel_count * inputs > 8 * L2_BYTES
+        cycles = (inputs + outputs) * one_way + inputs * outputs * points * (24 if streamed else 5)
         pixels = outputs * rows.outputs * columns.outputs
         if problem.columns.stride > 1:  # its sums are then finished one at a time
             cycles += pixels * (20 if problem.options.activation else 2)

@@ -13,12 +13,12 @@ from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
-from ..kernels.cpu.target import LINE_BYTES
-from ..kernels.cpu.windows import Axis, Windows, windows
+from ..kernels.cpu.target import LINE_BYTES, VECTOR_BYTES
+from ..kernels.cpu.windows import RUNS, Axis, Windows, windows
 from ..problem import Problem, View
 from ..schedule import Declined, Schedule
 from . import footprints, jobs, staging, taps
-from .blocking import Cost, ceil_div, choose_blocks, least_wasteful, round_up
+from .blocking import Cost, ceil_div, choose_blocks, least_wasteful, round_up, tile_count
 from .packing import packer, panels_of
 
 _LONGEST_TABLE = 1 << 16
@@ -30,10 +30,8 @@ def _tap_ranges(slide: Slide) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     lead = slide.before - slide.stride * np.arange(slide.outputs)
     if slide.mode != "constant":
         return np.zeros_like(lead), np.full_like(lead, slide.taps)
-    first, stop = (
-        np.clip(-(-(lead + end) // slide.dilation), 0, slide.taps) for end in (0, slide.size)
-    )
-    return first, stop
+    first, stop = (-(-(lead + end) // slide.dilation) for end in (0, slide.size))
+    return np.maximum(first, 0), np.minimum(stop, slide.taps)
 
 
 class WindowByWindow:
@@ -47,11 +45,21 @@ class WindowByWindow:
             raise Declined("not depthwise, or too few channels")
         if any(slide.fill for slide in self.slides):
             raise Declined("the fill is not zero")
-        self.partial_columns = summation.partial_sum(*(s.taps for s in self.slides)).columns
-        self.vectors = least_wasteful(ceil_div(problem.groups, lanes), _MOST_VECTORS)
+        self.is_large = summation.is_large(problem.rows.taps, problem.columns.taps)
+        if problem.area > summation.SMALL_AREA and not self.is_large:
+            raise Declined("a partial sum is neither a column nor the whole window")
+        vectors = ceil_div(problem.groups, lanes)
+        self.vectors = 1 if self.is_large else least_wasteful(vectors, _MOST_VECTORS)
+        common = math.gcd(problem.columns.stride, problem.columns.dilation)
+        self.spacing, self.shift = (
+            problem.columns.dilation // common,
+            problem.columns.stride // common,
+        )
+        self.longest_run = RUNS[-1] if self.is_large and self.shift < problem.columns.taps else 1
+        self.margin = (self.longest_run - 1) * self.shift
         self.width = self.vectors * lanes
         self.panels = panels_of(problem, self.width, taps.may_skip_padding(problem))._replace(
-            groups=1, outputs=problem.groups
+            groups=1, outputs=problem.groups, margin_bytes=self.margin * VECTOR_BYTES
         )
         self.reads_x = not problem.converts_x and x.strides.channels == self.size
         self.sums_in_out = not problem.converts_sums and out.strides.channels == self.size
@@ -59,7 +67,7 @@ class WindowByWindow:
         self.cycles = math.inf
         if max(slide.padded for slide in self.slides) <= _LONGEST_TABLE:
             self.ranges = [_tap_ranges(slide) for slide in self.slides]
-            self.mean_taps = [float((stop - first).mean()) for first, stop in self.ranges]
+            self.mean_taps = [float((stop - first).clip(0).mean()) for first, stop in self.ranges]
             grain = Extent(1, 1, self.width, 1, 1)
             self.blocking = choose_blocks(self.whole, grain, self.cost, available)
             self.cycles = self.blocking.cycles
@@ -82,30 +90,45 @@ class WindowByWindow:
         reads = math.prod(footprints.reads(problem, block)) * self.size / LINE_BYTES
         copying = reads if self.reads_x else self.copy_cycles(x, block, plane)
         copying += 0 if self.sums_in_out else self.copy_cycles(out, block, block[3:])
+        window_bytes = int(rows * columns * self.size)
         # Neighbouring windows share most of their inputs and weights, if those stay in cache.
-        shared = int(2 * rows * columns * block.groups * self.size)
-        tap = 1.3 * (self.vectors + 1) * staging.cache_penalty(shared)
-        window = (tap * rows + 3 + 6 / self.partial_columns) * columns + 16
-        cycles = window * self.count(block) + copying * staging.cache_penalty(scratch_bytes)
-        cycles += shared / 32 + footprints.run_cycles(problem, block)
+        shared = 2 * window_bytes * (self.width if self.is_large else block.groups)
+        if self.is_large:
+            outputs = self.run(block)
+            length = min(length for length in RUNS if length >= outputs)
+            reach = min(
+                columns + (outputs - 1) * self.shift,
+                problem.columns.size / problem.columns.dilation + 1,
+            )
+            tile = ((0.7 * length + 1.5) * rows + length + 12) * max(columns, reach) + 40
+        else:
+            tap = 1.3 * (self.vectors + 1) * staging.cache_penalty(shared)
+            tile = (tap * rows + 3) * columns + 16
+        cycles = tile * self.tiles(block) + copying * staging.cache_penalty(scratch_bytes)
+        cycles += window_bytes * block.groups / 16 + footprints.run_cycles(problem, block)
         again = math.prod(block) * self.size if problem.options.activation else 0
         fetched = 3 * reads * LINE_BYTES  # the next block is prefetched beside this one
         return Cost(cycles, int(scratch_bytes + shared + 4 * again + fetched))
 
-    def count(self, block: Extent) -> int:
-        """How many windows a block has."""
-        return block.images * block.rows * block.columns * ceil_div(block.groups, self.width)
+    def run(self, block: Extent) -> int:
+        """How many outputs of a row share their loads. Equal runs waste the least."""
+        outputs = ceil_div(block.columns, self.spacing)
+        return ceil_div(outputs, ceil_div(outputs, self.longest_run))
+
+    def tiles(self, block: Extent) -> int:
+        across = tile_count(block.columns, self.spacing, self.run(block))
+        return block.images * block.rows * across * ceil_div(block.groups, self.width)
 
     def compile(self) -> int:
         packer(self.panels, self.available)
         staging.compile_transfers(self.problem, self.problem.sum_type)
-        return windows(self.size, self.vectors)
+        return windows(self.size, self.vectors, self.is_large)
 
     def axis(self, tables: Tables, number: int, stride: int) -> Axis:
         slide, (first, stop) = self.slides[number], self.ranges[number]
         offsets = tables.add(staging.source_indices(slide) * stride)
         cells = offsets + 8 * slide.stride * np.arange(slide.outputs)
-        table = np.stack([first, stop, first - first % self.partial_columns, cells], -1)
+        table = np.stack([first, stop, cells], -1)
         return Axis(tables.add(table), slide.taps, 8 * slide.dilation)
 
     def schedule(self) -> Schedule:
@@ -115,11 +138,15 @@ class WindowByWindow:
         sums, sums_bytes = self.scratch(block, block[3:], not self.sums_in_out)
         staged = x.strides if self.reads_x else staged
         scratch_bytes = staged_bytes + sums_bytes
+        masks = np.pad(np.full(problem.columns.taps, -1), self.margin)
         details = Windows(
             Grid(self.whole, block),
             self.axis(tables, 0, staged.rows),
             self.axis(tables, 1, staged.columns),
-            self.partial_columns,
+            self.run(block),
+            self.spacing,
+            self.shift,
+            tables.add(np.repeat(masks, VECTOR_BYTES // 8)) + self.margin * VECTOR_BYTES,
             x.shape,
             x.strides,
             0 if self.reads_x else staging.copier(x.dtype, types.precision, sum_type),
@@ -130,7 +157,7 @@ class WindowByWindow:
             staging.finishing(
                 tables, out, None if self.sums_in_out else sums, types, problem.options, sum_type
             ),
-            footprints.ahead(tables, problem, self.blocking, self.count(block), bool(sums_bytes)),
+            footprints.ahead(tables, problem, self.blocking, self.tiles(block), bool(sums_bytes)),
             scratch_bytes,
         )
         work = jobs.Work(
