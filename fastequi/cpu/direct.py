@@ -117,7 +117,7 @@ class DirectSum(ABC):
         every = self.tile_cycles(block, self.problem.rows.taps, self.problem.columns.taps)
         if self.bands is None:
             return every, math.inf
-        pieces = itertools.product(*map(taps.pieces, self.bands, block[3:]))
+        pieces = itertools.product(*map(taps.pieces, self.bands, block[3:], self.grain()[3:]))
         return every, sum(
             often * also * self.tile_cycles(Extent(*block[:3], rows, columns), u, v)
             for (rows, often, u), (columns, also, v) in pieces

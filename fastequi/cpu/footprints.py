@@ -53,11 +53,11 @@ def ahead(
     out_step = Extent(across, out.strides.images, problem.outputs * across, *out.strides[2:])
 
     count, of_x, of_out = 0, _NOTHING, _NOTHING
-    if is_cold(x, blocking):
+    if is_cold(x, blocking.threads):
         indices = [np.arange(block.images), np.arange(block.groups * channels)]
         indices += map(_positions, (problem.rows, problem.columns), block[3:])
         count, of_x = 1, _footprint(tables, indices, x.strides, tiles)
-    if is_cold(out, blocking) and (revisits_out or stalls_stores(out)):
+    if is_cold(out, blocking.threads) and (revisits_out or stalls_stores(out)):
         shape = block.images, block.groups * block.outputs // parts, block.rows, block.columns
         count, of_out = 2, _footprint(tables, [*map(np.arange, shape)], out.strides, tiles)
     return Ahead(count, of_x, of_out, not revisits_out, x_step, out_step)
@@ -77,8 +77,8 @@ def _bytes(array: View) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
 
-def is_cold(array: View, blocking: Blocking) -> bool:
-    return _bytes(array) > 2 * L2_BYTES * blocking.threads
+def is_cold(array: View, threads: int) -> bool:
+    return _bytes(array) > 2 * L2_BYTES * threads
 
 
 def reads(problem: Problem, block: Extent) -> tuple[int, ...]:

@@ -173,7 +173,7 @@ class InPlacePixels(_InPlace):
         lists = [self.patches(s + v - columns.before) for s in starts for v in range(columns.taps)]
         ends = np.cumsum([0, *map(len, lists)]) * size_of(Patch)
         edges = tables.add(tables.add(lists) + ends)
-        ahead = COLUMN_ROWS * x.strides.rows * footprints.is_cold(x, self.blocking)
+        ahead = COLUMN_ROWS * x.strides.rows * footprints.is_cold(x, self.blocking.threads)
         return PixelStencil(common, columns.before, self.inner_start, self.inner_stop, edges, ahead)
 
 

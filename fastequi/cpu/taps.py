@@ -70,9 +70,9 @@ def skipping(
     return (rows, columns) if skips and len(rows) * len(columns) <= _MOST_REGIONS else None
 
 
-def pieces(bands: list[Band], block: int) -> list[tuple[int, float, float]]:
-    """How an average block meets the bands: (outputs, how often, taps) for each length of piece."""
-    blocks = ceil_div(bands[-1].stop, block)
+def pieces(bands: list[Band], block: int, unit: int) -> list[tuple[int, float, float]]:
+    """How an average whole block meets the bands: (outputs, how often, taps) for each length."""
+    blocks = ceil_div(bands[-1].stop, unit) / ceil_div(block, unit)
     counts: dict[int, list[int]] = {}
     for start, stop, taps in bands:
         cuts = ceil_div(stop, block) - start // block

@@ -107,7 +107,8 @@ class WindowByWindow:
         cycles = tile * self.tiles(block) + copying * staging.cache_penalty(scratch_bytes)
         cycles += window_bytes * block.groups / 16 + footprints.run_cycles(problem, block)
         again = math.prod(block) * self.size if problem.options.activation else 0
-        fetched = 3 * reads * LINE_BYTES  # the next block is prefetched beside this one
+        # The next block is prefetched beside this one.
+        fetched = 3 * reads * LINE_BYTES * footprints.is_cold(x, self.available)
         return Cost(cycles, int(scratch_bytes + shared + 4 * again + fetched))
 
     def run(self, block: Extent) -> int:
