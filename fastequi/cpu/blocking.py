@@ -10,6 +10,7 @@ from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES
 
 _TASK_CYCLES = 300
+_LAUNCH_CYCLES = 5000
 _LATENESS = 0.15
 _PATIENCE = 3  # splits that bring nothing before the search ends
 
@@ -50,7 +51,7 @@ def finish_time(cycles: float, tasks: int, workers: int, fullness: float = 1) ->
     """When the last thread ends. A whole task takes `cycles`; the mean is `fullness` of one."""
     rounds = max(1, (tasks * fullness + -tasks % workers) / workers)
     # Threads start and run unevenly, so the last one ends a part of a task late.
-    return cycles * (rounds + _LATENESS * (workers > 1))
+    return cycles * (rounds + _LATENESS * (workers > 1)) + _LAUNCH_CYCLES * (workers > 1)
 
 
 def choose_blocks(

@@ -76,7 +76,8 @@ class _Block:
         self.job = job = load_record(task.details, Windows)
         self.task, self.size, self.width, self.lanes = task, size, width, target.lanes(size)
         self.at, extent = locate(job.grid, task.number)
-        self.start, self.shape = (Axes(*of[1:]) for of in (self.at, extent))
+        self.start: Any = Axes(*self.at[1:])
+        self.shape: Any = Axes(*extent[1:])
         self.planes = task.x + offset(self.start[:2], job.x[:2])
         self.staged = select(job.convert.differs(0), task.scratch, self.planes)
         in_out = task.out + offset(self.start, job.sums)
@@ -187,7 +188,7 @@ def _sharing_columns(b: _Block) -> None:
                 (value,) = b.vectors(x + b.x_row(rows, u), left)
                 weights = opaque(kernel + v * VECTOR_BYTES + b.weight_row(u))
                 for partial, lag in zip(partials, lags, strict=True):
-                    partial.value = fma(value, *b.vectors(weights + lag), partial.value)
+                    partial.value = fma(value, b.vectors(weights + lag)[0], partial.value)
             masks = opaque(job.masks + v * VECTOR_BYTES)
             for total, partial, lag in zip(totals, partials, lags, strict=True):
                 (mask,) = b.vectors(masks + lag)
