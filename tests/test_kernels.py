@@ -27,6 +27,7 @@ LAYOUTS = "NCHW", "NHWC"
         ("f4", 1, (1, 1, 3, 3), 1, 1),
         ("f4", 1, (1, 1, 15, 15), 1, 1),
         ("f4", 1, (1, 40, 3, 3), 1, 1),
+        ("f4", 1, (3, 40, 3, 3), 2, 1),
         ("f4", 1, (16, 70, 3, 3), 1, 1),
         ("f4", 1, (16, 300, 1, 1), 2, 1),
         ("f4", 1, (16, 3, 7, 7), 2, 1),
@@ -153,6 +154,15 @@ def test_every_partial_tile_of_channels(each_algorithm, rng, depthwise, layout):
         x = in_layout(whole_numbers(rng, (1, channels, 4, 5)), layout)
         weight = whole_numbers(rng, (3, 3) if depthwise else (channels, channels, 3, 3))
         _check_between_guards(each_algorithm, x, weight, layout=layout)
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (3, 2), (20, 1)])
+def test_every_run_of_outputs_under_a_large_kernel(each_algorithm, rng, stride, dilation):
+    weight = whole_numbers(rng, (9, 1, 16, 17))
+    options = {"padding": "same", "stride": (1, stride), "dilation": dilation, "groups": 9}
+    for outputs in range(1, 19):
+        x = whole_numbers(rng, (1, 9, 2, outputs * stride))
+        _check_between_guards(each_algorithm, x, weight, **options)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
