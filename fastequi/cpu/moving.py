@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.cpu import copy, energy, move
+from ..kernels.cpu import energy, move
 from ..kernels.cpu.blocks import Extent, Grid
 from ..kernels.cpu.copy import Axes
-from ..kernels.cpu.interleave import MOST_ZIPPED
 from ..kernels.cpu.records import Tables
 from ..kernels.cpu.stage import stage
 from ..problem import Problem, View
@@ -86,10 +85,7 @@ def _as_words(problem: Problem) -> Problem:
 @by_parts
 def _sampling(operation: str, problem: Problem, available: int) -> Schedule:
     upward, stride, tables = operation == "upsample", problem.options.stride, Tables()
-    x, out, size = problem.x, problem.out, problem.out.dtype.itemsize
-    coarse, fine = (x, out) if upward else (out, x)
-    spreads = upward and 1 < stride[1] <= MOST_ZIPPED and x.dtype == out.dtype
-    spreads &= x.strides.columns == out.strides.columns == size
+    coarse, fine = (problem.x, problem.out) if upward else (problem.out, problem.x)
     blocking = _grid_blocks(coarse, math.prod(stride) if upward else 2, available)
     details = move.Sampling(
         Grid(whole_of(coarse.shape), blocking.block),
@@ -97,8 +93,7 @@ def _sampling(operation: str, problem: Problem, available: int) -> Schedule:
         fine.strides,
         *stride,
         upward,
-        move.spread(size, stride[1]) if spreads else staging.copier(x.dtype, out.dtype),
-        copy.fill(size),
+        staging.copier(problem.x.dtype, problem.out.dtype),
         tables.add([0]),
     )
     return jobs.schedule(problem, operation, jobs.Work(move.sample(), details, tables, blocking))

@@ -2,15 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from ..formats import NATIVE, stored_type
-from ..trace import branches, loop
-from . import target
+from ..trace import branches
 from .blocks import Grid
 from .compiler import traced_routine
-from .copy import Axes, Copy, offset, vectors
-from .interleave import zipped
+from .copy import Axes, Copy, offset
 from .launch import Task
-from .memory import load, store
 from .pool import locate_axes
 from .records import call_routine, load_record
 from .stage import Stage
@@ -30,8 +26,7 @@ class Sampling(NamedTuple):
     row_stride: int
     column_stride: int
     upward: int
-    move: int  # `copy` or `spread`
-    fill: int
+    copy: int
     zero: int  # the address of one
 
 
@@ -47,23 +42,6 @@ def shift(task: Any) -> None:
     down, right = (load_record(task.weights, int, axis) for axis in (0, 1))
     start = at._replace(rows=at.rows - down, columns=at.columns - right)
     call_routine(job.stage, Stage(job.staging, task.x, to, start, shape, 0))
-
-
-@traced_routine(Copy)
-def spread(block: Any, size: int, step: int) -> None:
-    """`copy` from contiguous columns to every `step`th, which also zeroes those between."""
-    element, lanes = stored_type(f"{NATIVE}u{size}"), target.lanes(max(size, 4))
-    shape, source, to = block.shape, block.source_strides, block.target_strides
-    for image in loop(0, shape.images):
-        for channel in loop(0, shape.channels):
-            for row in loop(0, shape.rows):
-                for column, count in vectors(shape.columns, lanes):
-                    cell = image, channel, row, column
-                    values = load(block.source + offset(cell, source), element, lanes, count)
-                    left = (shape.columns - 1 - column) * step + 1
-                    for part, vector in enumerate(zipped([values, *[values.like(0)] * (step - 1)])):
-                        address = block.target + offset(cell, to) + part * lanes * size
-                        store(address, vector, left - part * lanes)
 
 
 def stretched(axes: Any, job: Any) -> Axes:
@@ -84,8 +62,8 @@ def sample(task: Any) -> None:
             zeros = Copy(
                 stretched(shape, job), job.zero, Axes(0, 0, 0, 0), task.out + fine, job.fine
             )
-            call_routine(job.fill, zeros)
+            call_routine(job.copy, zeros)
             block = Copy(shape, task.x + coarse, job.coarse, task.out + fine + phase, grid)
         else:
             block = Copy(shape, task.x + fine + phase, grid, task.out + coarse, job.coarse)
-        call_routine(job.move, block)
+        call_routine(job.copy, block)
