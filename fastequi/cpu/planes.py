@@ -9,8 +9,9 @@ import numpy as np
 from ..arrays import Array
 from ..dtypes import FLOAT32, FLOAT64, format_of
 from ..kernels import reductions
-from ..kernels.cpu import plane_estimate, planes, pool
+from ..kernels.cpu import plane_estimate, planes
 from ..kernels.cpu.blocks import Extent, Grid
+from ..kernels.cpu.channelwise import fold_lanes
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.plane_sweep import RESULT, WORDS
 from ..kernels.cpu.records import Tables
@@ -37,7 +38,7 @@ class PlaneJobs:
     def __init__(self, operation: str, problem: Problem, available: int, area: int = 0) -> None:
         self._operation, self._problem = operation, problem
         x, out, work = problem.x, problem.out, problem.types.precision
-        self._size, self._lanes = work.itemsize, pool.fold_lanes(work.itemsize)
+        self._size, self._lanes = work.itemsize, fold_lanes(work.itemsize)
         _, channels, height, width = x.shape
         # How many planes share a vector.
         together = channels if 2 * channels <= self._lanes else self._lanes

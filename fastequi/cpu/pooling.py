@@ -5,6 +5,7 @@ from typing import Any
 from ..dtypes import format_of
 from ..kernels.cpu import pool
 from ..kernels.cpu.blocks import Extent, Grid
+from ..kernels.cpu.channelwise import fold_lanes
 from ..kernels.cpu.copy import Axes
 from ..kernels.cpu.finish import finish
 from ..kernels.cpu.records import Tables
@@ -30,7 +31,7 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
     x, out, types, slides = problem.x, problem.out, problem.types, (problem.rows, problem.columns)
     rows, columns = slides
     work, parts = types.precision, 1 + types.is_complex
-    size, lanes = work.itemsize, pool.fold_lanes(work.itemsize)
+    size, lanes = work.itemsize, fold_lanes(work.itemsize)
     interleaved, channels = x.is_interleaved, x.shape.channels * parts
     # A vector takes every `step`th cell of a row, or every such pixel if several fit in it.
     group = channels if interleaved else 1

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from ..trace import F64, FLOATS, Cell, Value, constant, fma, loop, maximum, select, total
 from . import target
 from .blocks import Grid
+from .channelwise import choose, locate_axes
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset, vectors
 from .launch import Task
 from .memory import load, store
 from .move import stretched
-from .pool import choose, locate_axes
 from .records import call_routine, load_record, store_record
 
 UNDECIDED = -1

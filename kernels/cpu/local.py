@@ -7,12 +7,12 @@ from ..local import Filter, window_sums
 from ..trace import FLOATS, Value, constant, loop, minimum
 from . import target
 from .blocks import Grid
+from .channelwise import locate_axes
 from .compiler import traced_routine
 from .copy import Axes, offset
 from .finish import Finish
 from .launch import Task
 from .memory import load, store
-from .pool import locate_axes
 from .records import call_routine, load_record
 from .stage import Stage
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from ..trace import branches
 from .blocks import Grid
+from .channelwise import locate_axes
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
 from .launch import Task
-from .pool import locate_axes
 from .records import call_routine, load_record
 from .stage import Stage
 

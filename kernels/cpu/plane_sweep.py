@@ -18,9 +18,9 @@ from ..trace import (
     size_of,
     when,
 )
+from .channelwise import fold_lanes
 from .copy import vectors
 from .memory import any_lane, first_lanes, load, prefetch, store
-from .pool import fold_lanes
 
 RESULT, WORDS = STATE_WORDS, STATE_WORDS + 1  # the result follows the words of a state
 

@@ -21,16 +21,16 @@ from ..trace import (
     when,
 )
 from .blocks import Grid, locate
+from .channelwise import choose, locate_axes
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
 from .launch import Task
 from .memory import load, store
 from .plane_estimate import UNSETTLED, Settling
 from .plane_sweep import RESULT, WORDS, Chunk, Place, State, Sweep, Word, each_vector, slot
-from .pool import choose, locate_axes
 from .records import call_routine, load_record
 
-_FEW = 32
+_FEW = 32  # planes for each one in doubt
 
 
 class Stages(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from ..formats import stored_type
 from ..reductions import fold_window
 from ..trace import Cell, Value, branches, constant, loop, minimum, select, shuffle, splat, when
-from . import target
-from .blocks import Grid, locate
+from .blocks import Grid
+from .channelwise import choose, fold_lanes, locate_axes
 from .compiler import traced_routine
 from .copy import Axes, Copy, arranged, load_every, offset, swap_if, walk
 from .finish import Finish
@@ -58,10 +58,6 @@ class Pooling(NamedTuple):
     result_strides: Axes
     finish: int
     finishing: int
-
-
-def fold_lanes(size: int) -> int:
-    return min(32, target.lanes(size))
 
 
 def _joined(parts: list[Value]) -> Value:
@@ -128,17 +124,6 @@ def fold(job: Any, form: str, averages: bool, step: int, group: int) -> None:
 
 def _along(place: _Place, axis: Any, cells: Value) -> _Place:
     return place[0] + cells * axis.source, place[1] + cells * axis.target
-
-
-def locate_axes(grid: Any, number: Value) -> tuple[Any, Any]:
-    """`locate` for a grid whose groups are channels."""
-    at, size = locate(grid, number)
-    return Axes(*at[1:]), Axes(*size[1:])
-
-
-def choose(condition: Value, chosen: Any, otherwise: Any) -> Any:
-    """`select` for two sets of strides."""
-    return chosen._make(select(condition, *pair) for pair in zip(chosen, otherwise, strict=True))
 
 
 def _reach(motion: Any, first: Value, outputs: Value) -> tuple[Value, Value, Value]:
