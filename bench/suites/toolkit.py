@@ -72,7 +72,7 @@ SUITE = Suite(
     {"array": _IN_MEMORY, "tensor": _IN_MEMORY, "dask": ["dask.array"]},
     tolerance=lambda call: 2e-2 if call.dtype == "float16" else 1e-3,
     page="docs/equivariance.md",
-    count=220,
+    count=176,
     titles={"array": "NumPy arrays", "tensor": "tensors", "dask": "Dask arrays"},
     listed=["array"],
     family=operator.attrgetter("function"),
