@@ -9,7 +9,7 @@ from .workloads import GROUPS, WORKLOADS, Workload
 
 _AVX2_ONLY = {
     "NUMBA_CPU_NAME": "haswell",
-    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2,+popcnt",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+popcnt",
     "ONEDNN_MAX_CPU_ISA": "AVX2",  # PyTorch and OpenVINO
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",

@@ -8,6 +8,7 @@ import sys
 
 from llvmlite import ir
 
+from .cpu.target import CONVERTS_HALVES
 from .trace import F32, F64, FLOATS, I32, Value, fma, llvm, maximum, minimum, select, size_of
 
 NATIVE, _FOREIGN = ("<", ">") if sys.byteorder == "little" else (">", "<")
@@ -73,8 +74,14 @@ def _to_integer(value: Value, size: int, signed: bool) -> Value:
     return select(whole >= end, end - 1, whole.cast("fptosi" if signed else "fptoui", element))
 
 
-# float16 goes by integer arithmetic: on chips without it, LLVM calls helpers that a JIT lacks.
+def _converts_halves(value: Value) -> bool:
+    """If not, integers do it: LLVM would call helpers that a JIT lacks."""
+    return value.is_vector and CONVERTS_HALVES  # only the CPU's kernels have vectors
+
+
 def _from_half(half: Value) -> Value:
+    if _converts_halves(half):
+        return half.cast("bitcast", ir.HalfType()).cast("fpext", F32)
     bits = half.cast("sext", I32)
     size = (bits & 0x7FFF) << 13
     normal = size + select(size >= 0x0F800000, size.like(0x70000000), 0x38000000)
@@ -83,6 +90,8 @@ def _from_half(half: Value) -> Value:
 
 
 def _to_half(value: Value) -> Value:
+    if _converts_halves(value):
+        return value.cast("fptrunc", ir.HalfType()).cast("bitcast", _I16)
     size = abs(value).bits()
     normal = minimum((size - 0x38000000 + 0xFFF + ((size >> 13) & 1)) >> 13, 0x7C00)
     subnormal = fma(abs(value), 1, 0.5).bits() - 0x3F000000

@@ -20,6 +20,7 @@ NAME, VECTOR_BYTES, REGISTERS = next(
     (row[1:] for row in _INSTRUCTION_SETS if row[0] in FEATURES), ("generic", 16, 16)
 )
 FREE_MASKS = NAME == "AVX-512"  # elsewhere a branch around the mask is faster
+CONVERTS_HALVES = "f16c" in FEATURES
 
 LINE_BYTES = 64
 SET_BYTES = 4096  # addresses this far apart share a cache set
