@@ -84,7 +84,8 @@ class SplitSums(ABC):
         images, _, height, width = problem.out.shape
         self.pixels = Extent(1, images, 1, height, width)
         # At least twice the kernel's height, or chunks would stage mostly each other's rows.
-        least_rows = min(height, max(8, 2 * ceil_div(problem.rows.span, problem.rows.stride)))
+        reach = 2 * ceil_div(problem.rows.span, problem.rows.stride)
+        least_rows = min(height, max(min(8, self.chunk_pixels // self.lanes), reach))
         columns = evenly(width, max(self.chunk_pixels // least_rows, self.lanes), self.lanes)
         rows = evenly(height, max(self.chunk_pixels // columns, least_rows))
         self.chunk = Extent(
