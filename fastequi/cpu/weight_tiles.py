@@ -46,6 +46,7 @@ class _OutputTiles(_OuterTiles):
     def arrange(self) -> None:
         self.width = self.output_grain = _tile_vectors(self.outputs, self.lanes) * self.lanes
         self.x_interleaved = self.problem.x.is_interleaved
+        self.input_grain = 4 if self.x_interleaved else 2  # part of a pixel is slow to stage
         # Under a large stride, a chunk of a few inputs should still fit the cache.
         staged = math.prod(self.problem.options.stride) * min(self.shape.channels, self.lanes)
         self.chunk_pixels = min(self.chunk_pixels, max(64, L2_BYTES // (2 * staged * self.size)))
