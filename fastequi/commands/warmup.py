@@ -32,6 +32,8 @@ _KINDS: dict[str, list[tuple[tuple[int, ...], dict[str, Any]]]] = {
         for size in (3, 5, 7)
         for stride in (1, 2)
     ],
+    "narrow depthwise layers": [((n, 1, 3, 3), {"groups": n}) for n in (16, 32, 48)],
+    "large depthwise layers": [((16, 1, 31, 31), {"groups": 16})],
     "activations": [((3, 3), {"activation": name}) for name in ACTIVATIONS],
 }
 _TRAINED = "small filters", "layers", "strided layers", "wide layers", "depthwise layers"

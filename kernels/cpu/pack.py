@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, when
 from . import target
 from .compiler import traced_routine
-from .copy import Axes, Copy
+from .copy import Axes, Copy, vectors
 from .gather import Gather
 from .launch import Task
 from .memory import any_lane, load, store
@@ -51,8 +51,8 @@ def _flag_nonfinite(start: Value, stop: Value, flag: Value, size: int) -> None:
     lanes = target.lanes(size)
     zero = constant(0, FLOATS[size], lanes)
     seen = Cell(zero.bits())
-    for address in loop(start, stop, target.VECTOR_BYTES):
-        values = load(address, FLOATS[size], lanes, (stop - address) // size)
+    for i, count in vectors((stop - start) // size, lanes):
+        values = load(start + i * size, FLOATS[size], lanes, count)
         seen.value |= fma(values, zero, zero).bits()  # +0 if finite
     with when(any_lane(seen.value)):
         store(flag, constant(1))
