@@ -182,11 +182,11 @@ class DirectSum(ABC):
     def cost(self, block: Extent) -> Cost:
         layout, x, out = self.layout(block), self.problem.x, self.problem.out
         turns = x.is_interleaved != self.stages_interleaved
-        shape = layout.staged_shape
-        # Padding is not read in place, but must fit in scratch if a weight is not finite.
-        read = max(math.prod(footprints.reads(self.problem, block)), math.prod(shape) // 8)
+        shape, read = layout.staged_shape, 0
         copying = staging.copy_cycles(shape, self.size, self.stages_interleaved, turns)
         if self.reads_x:
+            # Padding is not read in place, but must fit in scratch if a weight is not finite.
+            read = max(math.prod(footprints.reads(self.problem, block)), math.prod(shape) // 8)
             copying = read / self.lanes / 2
         elif turns and footprints.is_far(x):
             copying *= 3  # memory stands still meanwhile
@@ -205,7 +205,7 @@ class DirectSum(ABC):
             + weight_bytes / 24
             + footprints.run_cycles(self.problem, block)
         )
-        touched = layout.scratch_bytes + self.reads_x * read * self.size
+        touched = layout.scratch_bytes + read * self.size
         if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):
             touched += math.prod(layout.sums_shape) * self.size
         elif self.sums_in_out and footprints.stalls_stores(out):
