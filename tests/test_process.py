@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from support import output_of, run_python, start_python
@@ -82,12 +81,30 @@ assert not compiled.buffer
     assert run_python(later, NUMBA_CACHE_DIR=tmp_path) == FIRST_RESULT
 
 
+def copy_sources(package, destination):
+    """As Git would where there are no symbolic links."""
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(package.__path__[0], destination, symlinks=True, ignore=ignore)
+    assert not any(path.is_symlink() for path in destination.rglob("*"))
+
+
 @pytest.fixture
 def installed(tmp_path):
     """A folder with a copy of the package, and no machine code."""
-    ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(fastequi.__file__).parent, tmp_path / "fastequi", ignore=ignore)
+    copy_sources(fastequi, tmp_path / "fastequi")
+    copy_sources(fastequi.kernels, tmp_path / "fastequi" / "kernels")
     return tmp_path
+
+
+def test_a_checkout_needs_no_symbolic_link(tmp_path):
+    copy_sources(fastequi, tmp_path / "fastequi")
+    copy_sources(fastequi.kernels, tmp_path / "kernels")
+    code = """
+        import sys
+        from fastequi.kernels import padding
+        print(padding.__file__, "kernels" in sys.modules)
+    """
+    assert run_python(code, cwd=tmp_path) == f"{tmp_path / 'kernels' / 'padding.py'} False\n"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the user's cache ignores HOME")
