@@ -1,5 +1,6 @@
 """Living in a process: forks, Python threads, and the cache of machine code."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -8,6 +9,7 @@ import pytest
 from support import output_of, run_python, start_python
 
 import fastequi
+from fastequi.kernels import storage
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -28,6 +30,12 @@ import numpy as np, fastequi
 print(fastequi.conv2d(np.float32([[1, 2, 3, 4]]), [[1, 1, 1]], padding_mode="circular"))
 """
 FIRST_RESULT = "[[7. 6. 9. 8.]]\n"
+COUNTED_CALL = f"""
+from numba.core import event
+with event.install_recorder("numba:compile") as compiled:
+    exec({FIRST_CALL!r})
+print("compiled" if compiled.buffer else "loaded")
+"""
 
 
 @pytest.fixture(params=["default", "workqueue"])
@@ -72,13 +80,72 @@ atexit.register(lambda: print(agrees()))
 def test_eight_processes_start_at_once_on_an_empty_cache(tmp_path):
     processes = [start_python("-c", FIRST_CALL, NUMBA_CACHE_DIR=tmp_path) for _ in range(8)]
     assert [output_of(process) for process in processes] == [FIRST_RESULT] * 8
-    later = f"""
-from numba.core import event
-with event.install_recorder("numba:compile") as compiled:
-    exec({FIRST_CALL!r})
-assert not compiled.buffer
-"""
-    assert run_python(later, NUMBA_CACHE_DIR=tmp_path) == FIRST_RESULT
+    assert run_python(COUNTED_CALL, NUMBA_CACHE_DIR=tmp_path) == FIRST_RESULT + "loaded\n"
+
+
+def flip(path, index):
+    content = bytearray(path.read_bytes())
+    content[index] ^= 1
+    path.write_bytes(content)
+
+
+def zero_a_sector(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:512] + bytes(512) + content[1024:])
+
+
+DAMAGES = {
+    "empty": lambda path: os.truncate(path, 0),
+    "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "a sector zeroed": zero_a_sector,
+    "a bit flipped": lambda path: flip(path, path.stat().st_size // 2),
+    "a folder": lambda path: (path.unlink(), (path / "inner").mkdir(parents=True)),
+}
+if sys.platform != "win32":
+    DAMAGES["a pipe"] = lambda path: (path.unlink(), os.mkfifo(path))
+    DAMAGES["a link to itself"] = lambda path: (path.unlink(), path.symlink_to(path))
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_file_is_rejected_and_replaced(tmp_path, damage):
+    path, content = tmp_path / "code", bytes(range(256)) * 8
+    storage.write(path, content)
+    DAMAGES[damage](path)
+    assert storage.read(path) is None
+    storage.write(path, content)
+    assert (storage.read(path), list(tmp_path.iterdir())) == (content, [path])
+
+
+def test_every_byte_of_a_file_is_checked_and_so_is_its_name(tmp_path):
+    storage.write(path := tmp_path / "code", b"machine code")
+    for index in range(path.stat().st_size):
+        flip(path, index)
+        assert storage.read(path) is None
+        flip(path, index)
+    assert storage.read(path) == b"machine code"
+    assert storage.read(path.rename(tmp_path / "other")) is None
+
+
+def files_in(folder):
+    return sorted(path for path in folder.rglob("*") if not path.is_dir())
+
+
+def test_a_damaged_cache_is_compiled_again_and_repaired(tmp_path):
+    run_python(FIRST_CALL, NUMBA_CACHE_DIR=tmp_path)
+    files = files_in(tmp_path)
+    for path, damage in zip(files, itertools.cycle(DAMAGES.values())):
+        damage(path)
+    assert run_python(COUNTED_CALL, NUMBA_CACHE_DIR=tmp_path) == FIRST_RESULT + "compiled\n"
+    assert run_python(COUNTED_CALL, NUMBA_CACHE_DIR=tmp_path) == FIRST_RESULT + "loaded\n"
+    assert files_in(tmp_path) == files
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+def test_no_room_for_the_cache(tmp_path):
+    code = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))" + FIRST_CALL
+    # Python itself would leave bytecode that is cut short.
+    assert run_python(code, NUMBA_CACHE_DIR=tmp_path, PYTHONDONTWRITEBYTECODE=1) == FIRST_RESULT
+    assert files_in(tmp_path) == []
 
 
 def copy_sources(package, destination):

@@ -7,18 +7,21 @@ A problem's variants (type, tile, activation) therefore add to the compile time,
 import contextlib
 import functools
 import hashlib
+import pickle
 import types as python_types
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import llvmlite
 import numba
-from numba.core import caching, cgutils, config, types
+from numba.core import caching, cgutils, config, serialize, types
 from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
+from .. import storage
 from ..trace import Operand, Value, builder, integer, tracing
 from . import records, target
 
@@ -31,15 +34,19 @@ def sources_digest() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
+def _digest(*identity: Any) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+
+
 def _renamed(function: Any, name: str, variant: Hashable, scope: dict[str, Any]) -> Any:
     """A copy of `function` whose cache entry is its own.
 
-    Numba checks only the function's own file, and its index files take no lock. A name that holds
-    every source, the variant and the chip gives each entry one possible content.
+    Numba checks only the function's own file. A name that holds every source, the variant and the
+    chip gives each entry one possible content.
     """
     identity = sources_digest(), variant, config.CPU_NAME, sorted(target.FEATURES)
     copy = python_types.FunctionType(function.__code__, function.__globals__ | scope)
-    copy.__qualname__ = f"{name}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+    copy.__qualname__ = f"{name}_{_digest(*identity)}"
     return copy
 
 
@@ -51,12 +58,35 @@ def cache_folder() -> str | None:
         return None
 
 
+class _Entries(NamedTuple):
+    """In place of Numba's index and data files, which it trusts: one checked file for each key."""
+
+    stem: Path
+
+    def path(self, key: Any) -> Path:
+        return Path(f"{self.stem}.{_digest(key, numba.__version__, llvmlite.__version__)}.nbc")
+
+    def load(self, key: Any) -> Any:
+        content = storage.read(self.path(key))
+        return None if content is None else pickle.loads(content)
+
+    def save(self, key: Any, compiled: Any) -> None:
+        storage.write(self.path(key), serialize.dumps(compiled))
+
+
 class _Cache(caching.FunctionCache):
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file = _Entries(Path(self.cache_path, self._impl.filename_base))
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba's own first imports its whole compiler and SciPy's BLAS: half a second, for nothing.
         rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
+        return self._load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # the folder may have gone or filled up since
+            super().save_overload(signature, compiled)
 
 
 _alive: list[Any] = []
