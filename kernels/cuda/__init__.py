@@ -1,1 +1,1 @@
-"""GPU kernels: traced like the CPU's, and compiled by `numba.cuda`."""
+"""GPU kernels: traced like the CPU's, and compiled by NVIDIA's NVVM."""

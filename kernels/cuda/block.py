@@ -40,7 +40,6 @@ class Machine(Protocol):
     def shared_array(self, element: ir.Type, count: int) -> ir.Value: ...
     def global_pointer(self, address: ir.Value, pointee: ir.Type) -> ir.Value: ...
     def multiply_add_wide(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value: ...
-    def jitted(self, function: Callable[..., int], *arguments: ir.Value) -> ir.Value: ...
 
 
 _machine: Callable[[], Machine] = builder
@@ -129,11 +128,6 @@ def repeat(count: Operand, step: int = 1) -> Iterator[Value]:
         yield narrow(0)
     else:
         yield from loop(narrow(0), narrow(count), step)
-
-
-def jitted(function: Callable[..., int], *arguments: Operand) -> Value:
-    """Call a plain Python function of 64-bit integers, such as `padding.source_index`."""
-    return Value(_machine().jitted(function, *(widen(argument).ir for argument in arguments)))
 
 
 def from_bits(word: Value, element: ir.Type) -> Value:

@@ -7,7 +7,8 @@ from ..cpu.copy import Axes
 from ..formats import convert, stored_type
 from ..padding import CONSTANT, source_index
 from ..trace import I32, I64, Cell, Operand, Value, constant, select, when
-from .block import displaced, from_bits, jitted, load, resized, split, store, widen
+from .block import displaced, from_bits, load, resized, split, store, widen
+from .plain import traced
 
 
 class Window(NamedTuple):
@@ -91,7 +92,7 @@ class Images:
 
     def _source(self, position: Value, edge: Any, window: Window) -> Value:
         position, size = position - self.index(edge.before), self.index(edge.size)
-        return self.index(jitted(source_index, position, size, window.mode))
+        return self.index(traced(source_index, position, size, window.mode))
 
     def fetch(
         self, image: Value, channel: Value, row: Value, column: Value, wanted: Value | None = None

@@ -1,16 +1,16 @@
 """Compile a kernel for a GPU, which need not be present. Every PTX intrinsic is in this module."""
 
-import contextlib
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba import cuda
 
+from .. import storage
 from ..cpu.compiler import cache_folder, sources_digest
 from ..trace import I32, I64, call, tracing
+from . import toolchain
 from .block import VECTOR_BYTES, Kernel
 
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
@@ -49,10 +49,6 @@ def _as_written(instruction: str) -> Callable[..., ir.Value]:
 class PtxBuilder(ir.IRBuilder):
     """The `block.Machine` of a real GPU."""
 
-    def __init__(self, block: ir.Block, context: Any) -> None:
-        super().__init__(block)
-        self._context = context
-
     # NVVM and ptxas both fuse a * b + c, unless the instructions name their rounding.
     fadd, fsub, fmul = _as_written("add.rn"), _as_written("sub.rn"), _as_written("mul.rn")
     fneg = _as_written("neg")  # NVVM's dialect of LLVM has no such instruction
@@ -87,57 +83,33 @@ class PtxBuilder(ir.IRBuilder):
         # NVVM would widen the factors first, and spend five instructions.
         return _inline(self, I64, "mad.wide.s32", a, b, c)
 
-    def jitted(self, function: Callable[..., int], *arguments: ir.Value) -> ir.Value:
-        signature = cuda.int64(*[cuda.int64] * len(arguments))
-        return self._context.compile_internal(self, function, signature, arguments)
-
 
 def to_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     """The entry takes 64-bit integers: the arguments, then the number of its first block."""
-    from numba.cuda.extending import intrinsic
-
-    def generate(context: Any, into: ir.IRBuilder, signature: Any, values: Any) -> None:
-        machine = PtxBuilder(into.block, context)
-        *words, first = (machine.extract_value(values[0], i) for i in range(kernel.words + 1))
-        kernel.emit(machine, words, machine.add(first, machine.block_index()))
-        into.position_at_end(machine.block)
-
-    body = intrinsic(lambda _, words: (cuda.void(words), generate))
-
-    def entry(words: Any) -> None:
-        body(words)
-
-    entry.__qualname__ = kernel.body.__name__  # what profilers show
-    signature = cuda.void(cuda.types.UniTuple(cuda.int64, kernel.words + 1))
-    bounds = kernel.threads, kernel.resident
-    return str(cuda.compile_ptx(entry, signature, cc=capability, launch_bounds=bounds)[0])
+    module = toolchain.new_module()
+    signature = ir.FunctionType(ir.VoidType(), [I64] * (kernel.words + 1))
+    entry = ir.Function(module, signature, entry_name(kernel))
+    for name, value in ("kernel", 1), ("maxntidx", kernel.threads), ("minctasm", kernel.resident):
+        module.add_named_metadata("nvvm.annotations", [entry, name, I32(value)])
+    machine, (*words, first) = PtxBuilder(entry.append_basic_block()), entry.args
+    kernel.emit(machine, words, machine.add(first, machine.block_index()))
+    machine.ret_void()
+    return toolchain.compile_module(module, capability)
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """Machine code, since a driver refuses PTX from a toolkit newer than itself."""
-    from cuda.core import Linker, LinkerOptions, ObjectCode
-
-    options = LinkerOptions(arch="sm_{}{}".format(*capability))
-    return bytes(Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code)
+def entry_name(kernel: Kernel) -> str:
+    return f"fastequi_{kernel.body.__name__}"  # what profilers show
 
 
 def machine_code(kernel: Kernel, capability: tuple[int, int]) -> tuple[bytes, bytes]:
     """The entry's name and the cubin that holds it, kept on disk beside the CPU's code."""
-    name, folder = kernel.body.__name__, cache_folder()
+    name, folder = entry_name(kernel), cache_folder()
     identity = sources_digest(), kernel.body.__module__, kernel[2:], capability
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((identity, toolchain.releases())).encode()).hexdigest()[:16]
     path = Path(folder or "") / f"{name}_{digest}.cubin"
-    try:
-        stored = path.read_bytes() if folder else b""
-    except OSError:
-        stored = b""
-    checksum, content = stored[:32], stored[32:]
-    if checksum != hashlib.sha256(content).digest():
-        ptx = to_ptx(kernel, capability)
-        entry = ptx.partition(".entry ")[2].partition("(")[0]
-        content = entry.encode() + b"\n" + assemble(ptx, capability)
+    cubin = storage.read(path) if folder else None
+    if cubin is None:
+        cubin, _ = toolchain.assemble(to_ptx(kernel, capability), capability)
         if folder:
-            with contextlib.suppress(OSError):  # a reader rejects what is half written
-                path.write_bytes(hashlib.sha256(content).digest() + content)
-    entry_name, _, cubin = content.partition(b"\n")
-    return entry_name, cubin
+            storage.write(path, cubin)
+    return name.encode(), cubin

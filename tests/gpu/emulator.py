@@ -8,11 +8,9 @@ nothing has written reads as NaN.
 
 import contextlib
 import ctypes
-import functools
 import threading
 
 import llvmlite.binding as llvm
-import numba
 import numpy as np
 from llvmlite import ir
 
@@ -39,11 +37,6 @@ _finished = np.zeros(_MOST_THREADS, np.int64)
 
 class KernelFault(AssertionError):
     pass
-
-
-@functools.cache
-def _compiled(function, count):
-    return numba.cfunc(numba.int64(*[numba.int64] * count), error_model="numpy")(function)
 
 
 def _address_of(name):
@@ -120,9 +113,6 @@ class _HostBuilder(ir.IRBuilder):
 
     def multiply_add_wide(self, a, b, c):
         return self.add(self.mul(self.sext(a, I64), self.sext(b, I64)), c)
-
-    def jitted(self, function, *arguments):
-        return self.invoke(_compiled(function, len(arguments)).address, *arguments)
 
 
 def _define(module, name, count=0, result=_VOID):

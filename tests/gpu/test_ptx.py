@@ -7,16 +7,14 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
-from fake_driver import FakeDriver
+from fake_driver import FakeDriver, Status
 from support import ACTIVATIONS
 
 import fastequi as fe
 from fastequi.cuda import driver
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
-from cuda.core import Linker, LinkerOptions, ObjectCode
-
-from fastequi.kernels.cuda import copy, ptx
+from fastequi.kernels.cuda import copy, ptx, toolchain
 from fastequi.kernels.cuda.block import load, store, traced_kernel
 from fastequi.kernels.trace import F32
 
@@ -36,6 +34,7 @@ CASES = {
     **{name: ((64, 64), (1, 1), "f4", {"activation": name}) for name in ACTIVATIONS[1:]},
     "gelu_f64": ((64, 64), (1, 1), "f8", {"activation": "gelu"}),
 }  # fmt: skip
+COPY = copy.copy(4, 1, threads=copy.THREADS)
 USES_FLOAT64 = {"dense_f64", "large", "integers", "gelu_f64"}
 
 
@@ -47,12 +46,8 @@ def check_compiles(kernel, capability, uses_float64):
     assert not re.search(r"\b(add|sub|mul|mad|div)\.f(32|64)", text)  # ptxas may fuse these
     assert uses_float64 or ".f64" not in text
 
-    options = LinkerOptions(
-        arch="sm_{}{}".format(*capability), ptxas_options="-v", verbose=True, no_cache=True
-    )
-    linker = Linker(ObjectCode.from_ptx(text.encode()), options=options)
-    linker.link("cubin")
-    assert " 0 bytes spill stores" in linker.get_info_log()
+    _, log = toolchain.assemble(text, capability, "-Xptxas=-v", "-verbose", "-no-cache")
+    assert " 0 bytes spill stores" in log
     return text
 
 
@@ -87,7 +82,7 @@ def test_a_product_and_a_sum_are_not_fused():
 
 def test_machine_code_is_kept_and_a_damaged_copy_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(ptx, "cache_folder", lambda: str(tmp_path))
-    kernel = copy.copy(4, 1, threads=copy.THREADS)
+    kernel = COPY
     name, cubin = ptx.machine_code(kernel, (9, 0))
     assert cubin.startswith(b"\x7fELF") and name in cubin
     (path,) = tmp_path.iterdir()
@@ -98,9 +93,43 @@ def test_machine_code_is_kept_and_a_damaged_copy_is_replaced(tmp_path, monkeypat
     assert ptx.machine_code(kernel, (9, 0)) == rebuilt
 
 
+@pytest.mark.parametrize("library", toolchain.Releases._fields)
+def test_another_toolkit_does_not_take_the_kept_code(tmp_path, monkeypatch, library):
+    monkeypatch.setattr(ptx, "cache_folder", lambda: str(tmp_path))
+    ptx.machine_code(COPY, (9, 0))
+    releases = toolchain.releases()
+    other = releases._replace(**{library: (releases.nvjitlink[0], 99)})
+    monkeypatch.setattr(toolchain, "releases", lambda: other)
+    monkeypatch.setattr(toolchain, "assemble", lambda *_: (b"its own", ""))
+    assert ptx.machine_code(COPY, (9, 0))[1] == b"its own"
+
+
+def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(ptx, "cache_folder", lambda: str(tmp_path / "gone"))
+    assert ptx.machine_code(COPY, (9, 0))[1].startswith(b"\x7fELF")
+
+
+def test_ptx_from_a_later_release_than_the_assembler(monkeypatch):
+    releases = toolchain.releases()
+    text = re.sub(r"\.version \S+", ".version 9.99", ptx.to_ptx(COPY, (9, 0)))
+    monkeypatch.setattr(toolchain, "releases", lambda: releases._replace(nvvm=(12, 0, 0)))
+    with pytest.raises(RuntimeError, match="version"):
+        toolchain.assemble(text, (9, 0))
+    monkeypatch.setattr(toolchain, "releases", lambda: releases._replace(nvvm=(13, 99, 0)))
+    assert toolchain.assemble(text, (9, 0))[0].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (8, 9), (10, 0), (12, 0)], ids=str)
+def test_other_chips(fake, capability):
+    fe.conv2d(np.ones((9, 9), "f2"), np.ones((3, 3)), activation="gelu", device="cuda")
+    for kernel in fake.kernels:
+        assert toolchain.assemble(ptx.to_ptx(kernel, capability), capability)[0]
+
+
 def test_the_stand_in_driver_has_the_real_ones_interface():
     from cuda.bindings import driver as real
 
+    assert all(getattr(real.CUresult, status.name) == status for status in Status)
     for name, member in vars(FakeDriver).items():
         if name.startswith("CU") and inspect.isclass(member):
             assert set(getattr(member, "__members__", [])) <= set(dir(getattr(real, name)))
