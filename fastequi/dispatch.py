@@ -6,7 +6,7 @@ from typing import Any
 
 from .arrays import Origin, dense_strides
 from .cpu import arrangements, separable, spectral, stencil, windows, winograd
-from .cuda import cuda_available
+from .cuda.driver import FAILURES
 from .cuda.work import check_no_stream, named_gpu, on_host
 from .kernels.cpu.copy import Axes
 from .problem import Problem
@@ -56,14 +56,18 @@ def _automatic(problem: Problem, threads: int) -> tuple[Schedule, str]:
     travel = _TRAVEL_SECONDS + size / _TRAVEL_BYTES_PER_SECOND
     if here <= travel:
         return _cheapest(on_cpu), "auto: the work would not repay the copies to a GPU"
-    if not cuda_available():
-        return _cheapest(on_cpu), "auto: there is no usable GPU"
     from .cuda.costs import CLOCK
+    from .cuda.fallback import or_on_cpu
 
-    on_gpu = _on_gpu(travelled(problem), named_gpu("cuda", None))
-    there = travel + min(proposal.cycles for proposal in on_gpu) / CLOCK
-    why = f"auto: an estimated {here * 1e3:.2g} ms on the CPU, {there * 1e3:.2g} ms by the GPU"
-    return _cheapest(on_gpu if there < here else on_cpu), why
+    try:
+        on_gpu = _on_gpu(travelled(problem), named_gpu("cuda", None))
+        there = travel + min(proposal.cycles for proposal in on_gpu) / CLOCK
+        why = f"auto: an estimated {here * 1e3:.2g} ms on the CPU, {there * 1e3:.2g} ms by the GPU"
+        if there < here:
+            return or_on_cpu(_cheapest(on_gpu), lambda: _cheapest(on_cpu)), why
+    except FAILURES as error:
+        why = f"auto: there is no usable GPU: {error}"
+    return _cheapest(on_cpu), why
 
 
 def travelled(problem: Problem) -> Problem:

@@ -6,7 +6,8 @@ import llvmlite.binding
 import numba
 import numpy as np
 
-from .. import __version__, cuda_available, get_num_threads, threads
+from .. import __version__, get_num_threads, threads
+from ..cuda import driver, missing
 from ..kernels.cpu import compiler, target
 
 _NOTABLE_FEATURES = ("avx", "fma", "f16c", "neon", "sve")
@@ -29,12 +30,10 @@ def facts() -> dict[str, str]:
 
 
 def _gpus() -> str:
-    if not cuda_available():
-        return "none usable; it takes an NVIDIA GPU, its driver and the 'cuda' extra"
-    from numba import cuda
-
-    names = (gpu.name.decode() if isinstance(gpu.name, bytes) else gpu.name for gpu in cuda.gpus)
-    return ", ".join(f"cuda:{number} {name}" for number, name in enumerate(names))
+    if reason := missing():
+        return f"none usable: {reason}"
+    numbers = range(driver.call("cuDeviceGetCount"))
+    return ", ".join(f"cuda:{number} {driver.device_name(number)}" for number in numbers)
 
 
 def run() -> None:

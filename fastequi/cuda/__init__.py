@@ -2,11 +2,18 @@
 
 
 def cuda_available() -> bool:
-    """Whether `device="cuda"` would work: the `cuda` extra is installed and finds a GPU."""
+    """Whether `device="cuda"` would work: the current GPU answers, and a kernel compiles for it."""
+    return missing() is None
+
+
+def missing() -> str | None:
+    """What keeps the current GPU from working, if anything."""
     from . import driver
 
     try:
-        driver.gpu(None)
-    except RuntimeError:
-        return False
-    return True
+        gpu = driver.gpu(None)
+        with gpu.outside_capture():
+            gpu.finish(gpu.private_stream)  # which fails if any kernel has broken the context
+    except driver.FAILURES as error:
+        return str(error)
+    return None

@@ -14,7 +14,8 @@ from ..kernels.cuda.sums import Convolution, Taps
 from ..problem import Problem
 from ..schedule import Schedule
 from . import costs
-from .driver import Buffer, Gpu, Launch
+from .buffer import Buffer
+from .driver import Gpu, Launch
 from .frames import style_and_frame
 from .work import Work
 
@@ -93,8 +94,8 @@ class Runner:
         gpu = self.gpu
         packed = Buffer(gpu, self._cells * self._problem.sum_type.itemsize)
         with gpu.outside_capture(), Work(gpu, gpu.private_stream) as work:
-            self._pack(work, weight, bias, packed.address)
-            gpu.finish(work.stream)
+            self._pack(work, weight, bias, work.use(packed))
+            work.finish()
         return packed
 
     def run(self, x: Any, packed: Buffer, out: Any, stream: int | None = None) -> None:
@@ -102,13 +103,15 @@ class Runner:
             isinstance(x, DeviceArray)
             and x.stream == out.stream == stream
             and x.device == out.device == self.gpu.index
+            and not self.gpu.held
             and self.gpu.is_current()
         ):  # the usual call, for which `Work` has nothing to do
             self._launch(stream or 0, x.address, packed.address, out.address)
+            packed.used_on(stream or 0)
             return
         with Work(self.gpu, stream) as work:
             target, source = work.write(out), work.read(x)
-            self.enqueue(work, source, packed.address, target)
+            self.enqueue(work, source, work.use(packed), target)
 
     def run_once(self, x: Any, weight: Any, bias: Any, out: Any, stream: int | None) -> None:
         with Work(self.gpu, stream) as work:

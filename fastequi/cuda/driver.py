@@ -3,34 +3,49 @@
 import contextlib
 import ctypes
 import functools
-import os
 import threading
-import weakref
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from ..kernels.cpu.records import flatten
+from ..kernels.cuda import copy
 from ..kernels.cuda.block import Kernel
 
+FAILURES = RuntimeError, MemoryError  # what a GPU that cannot do the work raises
 MOST_BLOCKS = 2**31 - 1  # in one launch
 _LEAST_CAPABILITY = 7, 5
+_LEGACY_STREAM = 1  # like 0, a handle of the default stream, which cannot be captured
 _POOL_KEEPS = 64 << 20  # bytes of freed temporaries that wait for the next call
 _INSTALL = 'pip install "fastequi[cuda]"'
+_SPAWN = "start processes by 'spawn', since CUDA does not survive a fork"
 
 
 def _bindings() -> Any:
     from cuda.bindings import driver
-    from numba.cuda.cudadrv import nvvm
 
-    if not nvvm.is_available():
-        raise ImportError("NVIDIA's compiler library, libNVVM, was not found")
     return driver
 
 
 def _machine_code(kernel: Kernel, capability: tuple[int, int]) -> tuple[bytes, bytes]:
-    from ..kernels.cuda.ptx import machine_code
+    try:
+        from ..kernels.cuda import ptx, toolchain
 
-    return machine_code(kernel, capability)
+        assembler = toolchain.releases().nvjitlink[0]
+    except Exception as error:  # the bindings have private types for what they cannot load
+        raise RuntimeError(
+            f"the GPU needs NVIDIA's NVVM and nvJitLink: {_INSTALL} ({_first_line(error)})"
+        ) from None
+    if assembler > (supported := call("cuDriverGetVersion") // 1000):
+        raise RuntimeError(
+            f"NVIDIA's driver is for CUDA {supported}, but nvJitLink for CUDA {assembler}; update "
+            'the driver, or pip uninstall nvidia-nvjitlink and pip install "fastequi[cuda12]"'
+        )
+    return ptx.machine_code(kernel, capability)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 @functools.cache
@@ -43,14 +58,13 @@ def api() -> Any:
     try:
         (status,) = bindings.cuInit(0)
     except (RuntimeError, OSError) as error:
-        reason = str(error).partition("\n")[0]
         raise RuntimeError(
-            f"the GPU needs NVIDIA's driver, which did not load ({reason})"
+            f"the GPU needs NVIDIA's driver, which did not load ({_first_line(error)})"
         ) from None
     if status:
         raise RuntimeError(
             f"CUDA found no usable GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES, "
-            "and start processes by 'spawn', since CUDA does not survive a fork"
+            f"and {_SPAWN}"
         )
     return bindings
 
@@ -65,7 +79,12 @@ def call(name: str, *arguments: Any) -> Any:
 
 def _failure(name: str, status: Any) -> Exception:
     error = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
-    return error(f"{name} failed on the GPU: {status.name}")
+    advice = f"; {_SPAWN}" if status.name == "CUDA_ERROR_NOT_INITIALIZED" else ""
+    return error(f"{name} failed on the GPU: {status.name}{advice}")
+
+
+def device_name(index: int) -> str:
+    return call("cuDeviceGetName", 100, call("cuDeviceGet", index)).partition(b"\0")[0].decode()
 
 
 def gpu(index: int | None) -> "Gpu":
@@ -105,13 +124,15 @@ class Gpu:
                 "MEMORY_POOLS_SUPPORTED",  # not on some virtual GPUs, nor in Windows' TCC mode
             )
         )
-        self.index, self.capability = index, (major, minor)
-        self.name = call("cuDeviceGetName", 100, device).partition(b"\0")[0].decode()
+        self.index, self.name, self.capability = index, device_name(index), (major, minor)
         if self.capability < _LEAST_CAPABILITY:
             raise RuntimeError(f"{self.name} has compute capability {major}.{minor}; 7.5 is needed")
         self._context = call("cuDevicePrimaryCtxRetain", device)
         self._current = api().cuCtxGetCurrent
         self._functions: dict[Kernel, Any] = {}
+        self.held: deque[tuple[Any, list[Any]]] = deque()  # events, and what must outlive each
+        # One kernel shows that the compiler, the driver and the chip go together.
+        self.function(copy.copy(4, 1, threads=copy.THREADS))
 
     def is_current(self) -> bool:
         return bool(self._current()[1] == self._context)
@@ -144,6 +165,14 @@ class Gpu:
     @functools.cached_property
     def private_stream(self) -> int:
         """For one-off work, such as a layer's weights, that no caller's stream should see."""
+        return self._new_stream()
+
+    @functools.cached_property
+    def trailing_stream(self) -> int:
+        """It only waits for callers' streams, and stands for them after they are destroyed."""
+        return self._new_stream()
+
+    def _new_stream(self) -> int:
         with self.outside_capture():
             return int(call("cuStreamCreate", int(api().CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
@@ -163,6 +192,11 @@ class Gpu:
     def borrow(self, size: int, stream: int) -> int:
         """Memory for work on `stream`, until `give_back`."""
         if not self._has_pools:
+            if self.is_capturing(stream):
+                raise RuntimeError(
+                    f"a CUDA graph cannot capture temporary memory on {self.name}, which has no "
+                    "memory pools; a Conv2d needs none"
+                )
             return int(call("cuMemAlloc", size))
         return int(call("cuMemAllocFromPoolAsync", size, self._pool, stream))
 
@@ -179,15 +213,43 @@ class Gpu:
     def download(self, host: int, address: int, size: int, stream: int) -> None:
         call("cuMemcpyDtoHAsync", host, address, size, stream)
 
+    def is_barred(self, stream: int) -> bool:
+        """Whether it is the default stream, and using it now would spoil another's capture."""
+        status = api().cuStreamIsCapturing(stream)[0]
+        return bool(status) and status.name == "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT"
+
     def is_capturing(self, stream: int) -> bool:
-        return bool(call("cuStreamIsCapturing", stream))
+        return stream > _LEGACY_STREAM and bool(call("cuStreamIsCapturing", stream))
 
     def finish(self, stream: int) -> None:
         call("cuStreamSynchronize", stream)
+        self.release_finished()
+
+    def new_event(self) -> Any:
+        return call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def hold(self, objects: list[Any], stream: int) -> None:
+        """Keep objects alive until a later call finds the stream's present work finished."""
+        event = self.new_event()
+        call("cuEventRecord", event, stream)
+        self.held.append((event, objects))
+
+    def release_finished(self) -> None:
+        if not self.held:
+            return
+        # Another thread may empty the queue.
+        with self.outside_capture(), contextlib.suppress(IndexError):
+            while True:
+                event, objects = self.held.popleft()
+                if api().cuEventQuery(event)[0].name == "CUDA_ERROR_NOT_READY":
+                    self.held.appendleft((event, objects))
+                    return
+                objects.clear()  # here, since freeing them may call the driver
+                call("cuEventDestroy", event)
 
     def order(self, earlier: int, later: int) -> None:
         """Have one stream wait for what another holds now. The host does not wait."""
-        event = call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        event = self.new_event()
         try:
             call("cuEventRecord", event, earlier)
             call("cuStreamWaitEvent", later, event, 0)
@@ -196,22 +258,6 @@ class Gpu:
 
 
 _gpu = functools.cache(Gpu)
-
-
-class Buffer:
-    """Device memory that lasts as long as this object."""
-
-    def __init__(self, gpu: Gpu, size: int) -> None:
-        with gpu.outside_capture():
-            self.address = int(call("cuMemAlloc", size))
-        weakref.finalize(self, _free, gpu, self.address, os.getpid()).atexit = False
-
-
-def _free(gpu: Gpu, address: int, process: int) -> None:
-    # A context that has failed or been reset has nothing left to free.
-    if process == os.getpid():
-        with contextlib.suppress(RuntimeError), gpu.outside_capture():
-            call("cuMemFree", address)  # which waits for the kernels that still read it
 
 
 class Launch:

@@ -23,7 +23,8 @@ from ..gradients.program import (
     Taps,
 )
 from ..kernels.cuda import fold
-from .driver import Buffer, Gpu, Launch
+from .buffer import Buffer
+from .driver import Gpu, Launch
 from .work import Work
 
 _BYTE = np.dtype(np.uint8)
@@ -52,13 +53,13 @@ class GpuProgram:
         ]
 
     @functools.cached_property
-    def _one(self) -> DeviceArray:
+    def _one(self) -> Buffer:
         """The weight `ONE`, kept on the GPU since a CUDA graph cannot capture an upload."""
         gpu, memory = self._gpu, Buffer(self._gpu, ONE.nbytes)
         with gpu.outside_capture():
             gpu.upload(memory.address, ONE.ctypes.data, ONE.nbytes, gpu.private_stream)
             gpu.finish(gpu.private_stream)
-        return DeviceArray(memory.address, ONE.shape, ONE.dtype, None, gpu.index, owner=memory)
+        return memory
 
     def _fold(self, step: Folding, addition: Any) -> Launch:
         blocks = ceil_div(addition.cells * math.prod(step.planes), fold.THREADS)
@@ -86,10 +87,12 @@ class GpuProgram:
         self, x: Any, grad_output: Any, prepared: list[Buffer], out: Any, origin: Origin
     ) -> None:
         with Work(self._gpu, origin.stream) as work:
-            self._enqueue(work, x, grad_output, [kept.address for kept in prepared], out)
+            arrays = self._arrays(work, x, grad_output, out)
+            self._enqueue(work, arrays, [work.use(kept) for kept in prepared])
 
     def run_once(self, x: Any, weight: Any, bias: Any, out: Any, origin: Origin) -> None:
         with Work(self._gpu, origin.stream) as work:
+            arrays = self._arrays(work, x, None, out)  # first, since they may start a capture here
             weight, bias = work.read(weight), None if bias is None else work.read(bias)
 
             def packed(index: int) -> int:
@@ -97,14 +100,19 @@ class GpuProgram:
                 own_bias, kept = bias if piece.has_bias else None, self._unbiased[index]
                 if kept is None:
                     return runner.pack(work, _taps(work, weight, piece), own_bias)
-                return kept.address if own_bias is None else runner.pack(work, self._one, own_bias)
+                if own_bias is None:
+                    return work.use(kept)
+                one = DeviceArray(work.use(self._one), ONE.shape, ONE.dtype, None, work.gpu.index)
+                return runner.pack(work, one, own_bias)
 
-            self._enqueue(work, x, None, [packed(i) for i in range(len(self._pieces))], out)
+            self._enqueue(work, arrays, [packed(i) for i in range(len(self._pieces))])
 
-    def _enqueue(self, work: Work, x: Any, grad_output: Any, packed: list[int], out: Any) -> None:
+    def _arrays(self, work: Work, x: Any, grad_output: Any, out: Any) -> list[Any]:
         written = work.write(out)
         given = [work.read(x), None if grad_output is None else work.read(grad_output), written]
-        arrays: list[Any] = given + [work.scratch((size,), _BYTE) for size in self._program.buffers]
+        return given + [work.scratch((size,), _BYTE) for size in self._program.buffers]
+
+    def _enqueue(self, work: Work, arrays: list[Any], packed: list[int]) -> None:
         index = 0
         for step in self._program.steps:
             if isinstance(step, Convolutions):

@@ -21,6 +21,7 @@ from ..kernels.cpu.copy import Axes
 from ..kernels.cuda import copy
 from ..kernels.cuda.block import Kernel
 from . import driver
+from .buffer import Buffer
 from .driver import Gpu, Launch
 
 
@@ -65,14 +66,15 @@ def _is_dense(array: Any) -> bool:
 class Work:
     """Use it in a `with`. The host waits at the end only if a host array is to be written."""
 
-    __slots__ = "_borrowed", "_followers", "_results", "_uploads", "gpu", "stream"
+    __slots__ = "_borrowed", "_buffers", "_followers", "_held", "_results", "gpu", "stream"
 
     def __init__(self, gpu: Gpu, stream: int | None) -> None:
         self.gpu, self.stream = gpu, stream or 0
         self._borrowed: list[int] = []
-        self._followers: list[int] = []  # streams that must wait for this one
+        self._buffers: list[Buffer] = []
+        self._followers: set[int] = set()  # streams that must wait for this one
+        self._held: list[Any] = []  # arrays whose memory is reused as soon as they are collected
         self._results: list[tuple[DeviceArray, Array]] = []
-        self._uploads: list[Array] = []  # alive while the driver may be reading them
 
     def __enter__(self) -> "Work":
         self.gpu.__enter__()
@@ -80,16 +82,30 @@ class Work:
 
     def __exit__(self, error: Any, *details: Any) -> None:
         try:
+            self._outlive_the_call()
             for result, host in () if error else self._results:
                 self._download(result, host)
-            for stream in self._followers:
-                self.gpu.order(self.stream, stream)
         finally:
             try:
                 for address in self._borrowed:
                     self.gpu.give_back(address, self.stream)
             finally:
                 self.gpu.__exit__()
+
+    def _outlive_the_call(self) -> None:
+        """The kernels run after the call has returned, and its arrays may be collected by then."""
+        for stream in self._followers:
+            self.gpu.order(self.stream, stream)
+        for buffer in self._buffers:
+            buffer.used_on(self.stream)
+        self.gpu.release_finished()
+        if self._held and not self.gpu.is_capturing(self.stream):
+            self.gpu.hold(self._held, self.stream)
+
+    def use(self, buffer: Buffer) -> int:
+        """The buffer's address, for this stream's kernels."""
+        self._buffers.append(buffer)
+        return buffer.address
 
     def scratch(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         """An uninitialised C-contiguous array, until the `with` ends."""
@@ -114,7 +130,7 @@ class Work:
         if not (_is_dense(array) and self._results):
             given, array = array, _laid_out_like(array)
             array[...] = given
-        self._uploads.append(array)
+        self._held.append(array)
         uploaded = self._like(array)
         if array.size:
             self.gpu.upload(uploaded.address, array.ctypes.data, array.nbytes, self.stream)
@@ -134,17 +150,26 @@ class Work:
                 f"an array on cuda:{array.device} was given to a call on cuda:{self.gpu.index}; "
                 "put all arrays on one device"
             )
+        if array.stream == self.stream or array.owner is None:
+            return array
+        gpu, other = self.gpu, array.stream
+        is_captured = other is not None and gpu.is_capturing(other)
         # A capture cannot wait for work outside it; whoever launches the graph orders that.
-        other = self.stream if array.stream is None else array.stream
-        if other != self.stream and not self.gpu.is_capturing(self.stream):
-            self.gpu.order(other, self.stream)
-            if array.lend:
-                array.lend(array, self.stream)
-            self._followers += [other] * followed
+        if other is not None and (is_captured or not gpu.is_capturing(self.stream)):
+            gpu.order(other, self.stream)  # which also brings this stream into other's capture
+            # Within a graph, only an edge keeps the array's library from reusing the memory.
+            if followed or (is_captured and not array.lend):
+                self._followers.add(other)
+        if array.lend:
+            array.lend(array, gpu.trailing_stream)
+            if not gpu.is_capturing(self.stream):
+                self._followers.add(gpu.trailing_stream)
+        else:
+            self._held.append(array.owner)
         return array
 
     def _refuse_capture(self) -> None:
-        if self.gpu.is_capturing(self.stream):
+        if self.gpu.is_capturing(self.stream) or self.gpu.is_barred(self.stream):
             raise RuntimeError(
                 "a CUDA graph cannot capture a copy to or from the host; put every array on the "
                 "GPU, or keep the weights in a Conv2d"
@@ -185,6 +210,12 @@ class Work:
             self.gpu.finish(self.stream)
         if landing is not host:
             host[...] = landing
+
+    def finish(self) -> None:
+        """Have the host wait for the work so far."""
+        self.gpu.finish(self.stream)
+        self._held.clear()
+        self._buffers.clear()
 
     def launch(self, kernel: Kernel, blocks: int, arguments: Any) -> None:
         """Any number of blocks, also none. A plan keeps a `driver.Launch`, which is quicker."""

@@ -10,6 +10,10 @@ from ..cuda import driver
 from ..dtypes import DType
 
 
+def _is_numbas(value: Any) -> bool:
+    return hasattr(value, "__cuda_ndarray__")
+
+
 def _described(name: str, value: Any, device: int | None = None) -> DeviceArray:
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
@@ -22,6 +26,8 @@ def _described(name: str, value: Any, device: int | None = None) -> DeviceArray:
     if device is None:
         device = driver.device_of(address) if address else driver.gpu(None).index
     strides, stream = interface.get("strides"), interface.get("stream")
+    if _is_numbas(value):
+        strides = value.strides  # Numba's interface calls a broadcast array contiguous
     shape, strides = tuple(interface["shape"]), strides and tuple(strides)
     # Numba names no stream for its default one either, which may hold work.
     return DeviceArray(
@@ -34,7 +40,9 @@ class _OnGpu(DeviceOrigin):
 
     def __init__(self, first: DeviceArray) -> None:
         super().__init__(first.device, first.stream or 0)
-        self._first, self.stream_owner = first, getattr(first.owner, "stream", None)
+        self._first, x = first, first.owner
+        # The interface promises a stream only for as long as the array lives.
+        self.stream_owner = x.stream if _is_numbas(x) else x
 
     def owns(self, value: Any) -> bool:
         is_like_x = type(value) is type(self._first.owner)  # the interface is slow to make
@@ -45,11 +53,14 @@ class _OnGpu(DeviceOrigin):
         return self._first if is_known else _described(name, value)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        cuda, stream = _numba(), 0
+        cuda = _numba()
+        stream: Any = 0
         with driver.gpu(self.device):
-            if self.stream:
-                stream = wrapper = cuda.external_stream(self.stream)
-                wrapper.owner = self.stream_owner  # the result goes on using it
+            if isinstance(self.stream_owner, cuda.cudadrv.driver.Stream):
+                stream = self.stream_owner
+            elif self.stream:
+                stream = cuda.external_stream(self.stream)
+                stream.owner = self.stream_owner  # the result goes on using it
             return _described("out", cuda.device_array(shape, dtype, stream=stream), self.device)
 
 

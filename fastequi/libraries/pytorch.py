@@ -10,6 +10,7 @@ from torch.utils.dlpack import to_dlpack
 
 from .. import dtypes
 from ..arrays import DeviceArray, DeviceOrigin, Origin, wrong_out
+from ..cuda import driver
 from ..dtypes import DType
 from ..kernels.cpu.target import LINE_BYTES
 
@@ -69,6 +70,10 @@ class _OnHost(Origin):
 _ON_HOST = _OnHost(False), _OnHost(True)
 
 
+# PyTorch's allocator remembers for good each stream that it has taken memory on, by its handle.
+_stream_owners: dict[int | None, Any] = {}
+
+
 def _lend(array: DeviceArray, stream: int) -> None:
     array.owner.record_stream(_wrapped(stream, array.device))
 
@@ -96,6 +101,12 @@ class _OnGpu(DeviceOrigin):
         }
         if self.stream == self.current_stream:
             return self._described(torch.empty(shape, **keywords))
+        if type(self.stream_owner) is not int:
+            _stream_owners.setdefault(self.stream, self.stream_owner)
+        gpu = driver.gpu(self.device)
+        with gpu:
+            if gpu.is_capturing(self.current_stream):  # join it, so that the memory is the graph's
+                gpu.order(self.current_stream, self.stream or 0)
         # PyTorch reuses memory in the order of the stream that was current when it was taken.
         with torch.cuda.stream(_wrapped(self.stream, self.device)):
             return self._described(torch.empty(shape, **keywords))

@@ -5,27 +5,31 @@ arrays in either case.
 """
 
 import gc
+import inspect
 import os
 import sys
 
 import numpy as np
 import pytest
 from fake_driver import FakeDriver
-from fake_libraries import FakeArray, fake_numba
+from fake_libraries import FAKES, FakeArray, fake_numba, real_library
 
 from fastequi.arrays import as_array
 from fastequi.cuda import driver
 
 ON_HARDWARE = os.environ.get("FASTEQUI_TEST_GPU") == "1"
+_KEPT_CACHES = "fastequi.kernels", "fastequi.threads"
 collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # the emulator uses ucontext
 
 
 def _forget_gpus():
     """Empty every cache of the package that could hold a plan for another driver."""
     for name, module in list(sys.modules.items()):
-        if name.startswith("fastequi.") and not name.startswith("fastequi.kernels"):
+        if name.startswith("fastequi.") and not name.startswith(_KEPT_CACHES):
             for value in list(vars(module).values()):
-                if hasattr(value, "cache_clear") and name != "fastequi.threads":
+                if inspect.isfunction(value) and value.__qualname__ == "remembered.<locals>.recall":
+                    value = inspect.getclosurevars(value).nonlocals["cached"]
+                if hasattr(value, "cache_clear"):
                     value.cache_clear()
 
 
@@ -54,6 +58,23 @@ def fake(_driver):
     _driver.kernels.clear()
     yield _driver
     _driver.observer = None
+
+
+@pytest.fixture
+def fresh(fake):
+    """`fake`, in a process that has not met a GPU yet."""
+    _forget_gpus()
+    yield fake
+    _forget_gpus()
+
+
+@pytest.fixture
+def library(request, _driver, monkeypatch):
+    if _driver is None:
+        return real_library(request.param)
+    if request.param in ("torch", "jax"):
+        pytest.importorskip(request.param)
+    return FAKES[request.param](monkeypatch, _driver)
 
 
 @pytest.fixture(scope="module")

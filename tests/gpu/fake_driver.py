@@ -3,10 +3,11 @@
 The second has no memory pools, like some virtual GPUs.
 
 It refuses what the real one does: calls with no current context, a kernel or memory of another
-device, and unsafe calls while a stream is being captured.
+device, and unsafe calls while a stream is being captured. It promises no more than the real one
+does: freeing memory waits for nothing, and copies from the host are asynchronous.
 """
 
-import contextlib
+import collections
 import ctypes
 import enum
 import functools
@@ -16,6 +17,7 @@ import types
 
 import numpy as np
 from emulator import Emulated
+from fake_streams import Mark, Refused, Streams
 
 Status = enum.IntEnum(
     "Status",
@@ -23,21 +25,24 @@ Status = enum.IntEnum(
         "CUDA_SUCCESS": 0,
         "CUDA_ERROR_INVALID_VALUE": 1,
         "CUDA_ERROR_OUT_OF_MEMORY": 2,
+        "CUDA_ERROR_NOT_INITIALIZED": 3,
         "CUDA_ERROR_NO_DEVICE": 100,
+        "CUDA_ERROR_INVALID_IMAGE": 200,
         "CUDA_ERROR_INVALID_CONTEXT": 201,
         "CUDA_ERROR_INVALID_HANDLE": 400,
+        "CUDA_ERROR_NOT_READY": 600,
+        "CUDA_ERROR_ILLEGAL_ADDRESS": 700,
         "CUDA_ERROR_NOT_SUPPORTED": 801,
         "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": 900,
+        "CUDA_ERROR_STREAM_CAPTURE_MERGE": 902,
+        "CUDA_ERROR_STREAM_CAPTURE_ISOLATION": 905,
+        "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": 906,
     },
 )
 _GUARD = 4096  # bytes around each allocation, so that a stray access is reported and not a crash
 _CAPACITY = 1 << 33
 _emulated = functools.cache(Emulated)
 _running = threading.Lock()
-
-
-class _Refused(Exception):
-    pass
 
 
 class _Properties:
@@ -71,7 +76,10 @@ class FakeDriver:
         self.memory = {}  # address: (size, device, its NumPy array)
         self.observer = None  # called with each block's kernel and accesses
         self.in_numba = False
-        self._modules, self._graphs = [], {}
+        self.streams = Streams()
+        self.capture, self.busy = self.streams.capture, self.streams.busy
+        self._modules, self._events, self._freed = [], {}, collections.deque(maxlen=64)
+        self._graph_of = {}  # the capture, if any, that took memory from a pool
         self._handles, self._thread = itertools.count(1000), threading.local()
 
     def __getattr__(self, name):
@@ -81,7 +89,7 @@ class FakeDriver:
             self.calls.append((name, *arguments))
             try:
                 result = function(*arguments)
-            except _Refused as refusal:
+            except Refused as refusal:
                 return (Status[f"CUDA_ERROR_{refusal}"],)
             return (Status.CUDA_SUCCESS,) + (() if result is None else (result,))
 
@@ -98,47 +106,49 @@ class FakeDriver:
     def allocate(self, size, device=0):
         """The address of device memory that reads as NaN."""
         if size > _CAPACITY:
-            raise _Refused("OUT_OF_MEMORY")
+            raise Refused("OUT_OF_MEMORY")
         memory = np.full(size + 2 * _GUARD + 256, 0xFF, np.uint8)
         address = memory.ctypes.data + _GUARD + -memory.ctypes.data % 256
         self.memory[address] = size, device, memory
         return address
 
-    @contextlib.contextmanager
-    def capture(self, stream):
-        """Record the stream's work without doing it. Yields a function that replays it."""
-        self._graphs[stream] = steps = []
-        try:
-            yield lambda: [step() for step in steps]
-        finally:
-            del self._graphs[stream]
+    def free(self, address):
+        """The bytes stay for a while, so that a late access is reported and not a crash."""
+        self._freed.append(self.memory.pop(address))
+
+    def order(self, earlier, later):
+        """What a library's `later.wait_stream(earlier)` does."""
+        self.streams.wait(later, self.streams.mark(earlier))
 
     def _enqueue(self, stream, step):
         self._device()
-        assert type(stream) is int
-        self._graphs[stream].append(step) if stream in self._graphs else step()
+        self.streams.enqueue(stream, step)
 
     def _stack(self):
         return vars(self._thread).setdefault("contexts", [])
 
     def _device(self):
         if not self._stack():
-            raise _Refused("INVALID_CONTEXT")
+            raise Refused("INVALID_CONTEXT")
         return self._stack()[-1] - 1
 
     def _unsafe_in_capture(self):
-        if self._graphs and getattr(self._thread, "mode", 1) == 1:
-            raise _Refused("STREAM_CAPTURE_UNSUPPORTED")
+        if getattr(self._thread, "mode", 1) == 1:
+            for graph in self.streams.graphs():
+                graph.spoil("UNSUPPORTED")
         return self._device()
 
     def _owner(self, address, size=1):
         for start, (length, device, _) in list(self.memory.items()):
             if start <= address and address + size <= start + length:
                 return device
-        raise _Refused("INVALID_VALUE")
+        raise Refused("INVALID_VALUE")
 
     def _cuInit(self, flags):
         pass
+
+    def _cuDriverGetVersion(self):
+        return 13000
 
     def _cuDeviceGetCount(self):
         return 2
@@ -186,17 +196,36 @@ class FakeDriver:
         self._device()
         return next(self._handles)
 
-    _cuStreamCreate = _cuEventCreate = _new_handle
+    _cuStreamCreate = _new_handle
 
-    def _nothing(self, *arguments):
+    def _cuEventCreate(self, flags):
+        self._events[event := self._new_handle()] = Mark()
+        return event
+
+    def _cuEventRecord(self, event, stream):
         self._device()
+        assert event in self._events
+        self._events[event] = self.streams.mark(stream)
 
-    _cuMemPoolSetAttribute = _cuEventRecord = _cuEventDestroy = _nothing
+    def _cuEventQuery(self, event):
+        self._unsafe_in_capture()
+        if not self.streams.is_done(self._events[event]):
+            raise Refused("NOT_READY")
+
+    def _cuEventSynchronize(self, event):
+        self._unsafe_in_capture()
+        self.streams.finish(self._events[event])
+
+    def _cuEventDestroy(self, event):
+        del self._events[event]
+
+    def _cuMemPoolSetAttribute(self, pool, attribute, value):
+        self._device()
 
     def _cuMemPoolCreate(self, properties):
         self._unsafe_in_capture()
         if properties.location.id:
-            raise _Refused("NOT_SUPPORTED")
+            raise Refused("NOT_SUPPORTED")
         return properties.location.id
 
     def _cuMemAlloc(self, size):
@@ -205,15 +234,20 @@ class FakeDriver:
     def _cuMemFree(self, address):
         self._unsafe_in_capture()
         self._owner(address)
-        del self.memory[address]
+        self.free(address)
 
     def _cuMemAllocFromPoolAsync(self, size, pool, stream):
         assert pool == self._device()
-        return self.allocate(size, pool)
+        address = self.allocate(size, pool)
+        self._graph_of[address] = self.streams.mark(stream).graph
+        return address
 
     def _cuMemFreeAsync(self, address, stream):
-        if stream not in self._graphs:  # a graph keeps its memory
-            del self.memory[address]
+        graph = self.streams.mark(stream).graph
+        if graph is not self._graph_of.pop(address):
+            raise Refused("INVALID_VALUE")
+        if not graph:  # which keeps its memory
+            self._enqueue(stream, lambda: self.free(address))
 
     def _cuMemcpyHtoDAsync(self, address, host, size, stream):
         self._owner(address, size)
@@ -225,21 +259,23 @@ class FakeDriver:
 
     def _cuStreamIsCapturing(self, stream):
         self._device()
-        return int(stream in self._graphs)
+        if self.streams.barring(stream):
+            raise Refused("STREAM_CAPTURE_IMPLICIT")  # but the capture goes on
+        return int(bool(self.streams.mark(stream).graph))
 
     def _cuStreamWaitEvent(self, stream, event, flags):
-        if stream in self._graphs:
-            raise _Refused("STREAM_CAPTURE_UNSUPPORTED")
+        self._device()
+        self.streams.wait(stream, self._events[event])
 
     def _cuStreamSynchronize(self, stream):
         self._unsafe_in_capture()
-        self._cuStreamWaitEvent(stream, None, 0)
+        self.streams.finish(self.streams.mark(stream))
 
     def _cuLaunchKernel(self, function, *arguments):
         blocks, *shape, shared_bytes, stream, table, extra = arguments
         device, kernel = function
         if device != self._device():
-            raise _Refused("INVALID_HANDLE")
+            raise Refused("INVALID_HANDLE")
         assert 0 < blocks < 2**31 and shape == [1, 1, kernel.threads, 1, 1]
         assert shared_bytes == extra == 0
         pointers = (ctypes.c_void_p * (kernel.words + 1)).from_address(table)

@@ -10,6 +10,8 @@ import types
 import numpy as np
 import pytest
 
+from fastequi.arrays import as_operand
+
 
 def device_memory(fake, shape, dtype, device=0):
     """A NumPy view of fresh memory on a fake GPU."""
@@ -26,8 +28,11 @@ class FakeStream(int):
 class FakeArray:
     """An array with the CUDA Array Interface, as Numba's is. `host` views its memory."""
 
+    __cuda_ndarray__ = True
+
     def __init__(self, host, stream=None):
         self.host, self.shape, self.dtype, self.stream = host, host.shape, host.dtype, stream
+        self.strides = host.strides
 
     @classmethod
     def of(cls, fake, values, device=0, stream=None):
@@ -35,12 +40,22 @@ class FakeArray:
         host[...] = values
         return cls(host, stream)
 
+    @classmethod
+    def over(cls, array):
+        """A view of any library's array on the fake GPU."""
+        view = as_operand("array", array)
+        memory = (ctypes.c_byte * (view.bounds()[1] - view.address)).from_address(view.address)
+        return cls(np.ndarray(view.shape, view.dtype, memory, 0, view.strides))
+
     def __getitem__(self, index):
         return type(self)(self.host[index], self.stream)
 
     @property
     def __cuda_array_interface__(self):
         interface = self.host.__array_interface__ | {"stream": int(self.stream or 0) or None}
+        repeats = tuple(slice(None if stride else 1) for stride in self.strides)
+        if self.host[repeats].flags.c_contiguous:  # Numba overlooks broadcast axes
+            interface["strides"] = None
         return interface if self.host.size else interface | {"data": (0, False)}
 
 
@@ -48,7 +63,9 @@ def fake_numba(patch, fake):
     def device_array(shape, dtype, stream):
         return FakeArray(device_memory(fake, shape, dtype, fake.cuCtxGetDevice()[1]), stream)
 
-    cuda = types.SimpleNamespace(device_array=device_array, external_stream=FakeStream)
+    space = types.SimpleNamespace
+    cudadrv = space(driver=space(Stream=FakeStream))
+    cuda = space(device_array=device_array, external_stream=FakeStream, cudadrv=cudadrv)
     patch.setattr("fastequi.libraries.interface._numba", lambda: cuda)
 
 
@@ -70,6 +87,7 @@ class Library:
 
     def memory(self, shape, dtype, device=0):
         self.allocated_on.append(self.current_stream)
+        self.allocated_in_capture = bool(self.fake.streams.mark(self.current_stream).graph)
         return device_memory(self.fake, shape, dtype, device)
 
 
@@ -169,6 +187,11 @@ class FakeNumba(Library):
 
 
 FAKES = {"torch": FakeTorch, "cupy": FakeCupy, "jax": FakeJax, "numba": FakeNumba}
+
+
+def libraries(*names):
+    """Run a test with each of these as its `library`."""
+    return pytest.mark.parametrize("library", names or FAKES, indirect=True)
 
 
 def real_library(name):

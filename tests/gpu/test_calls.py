@@ -1,16 +1,18 @@
-"""The host's side of a GPU call: devices, kinds of array, streams, graphs and memory."""
+"""The host's side of a GPU call: devices, kinds of array, launches and memory."""
 
+import ctypes
 import gc
 import pickle
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from fake_driver import Status
-from fake_libraries import FAKES, FakeArray, FakeStream, real_library
-from support import assert_same, noise, run_python
+from fake_libraries import FakeArray, libraries
+from support import assert_same, noise
 
 import fastequi as fe
+from fastequi.arrays import as_array
 from fastequi.cuda import driver
 
 rng = np.random.default_rng(0)
@@ -26,19 +28,6 @@ def expected():
 @pytest.fixture
 def layer():
     return fe.Conv2d(W, B, **OPTIONS)
-
-
-@pytest.fixture
-def library(request, _driver, monkeypatch):
-    if _driver is None:
-        return real_library(request.param)
-    if request.param in ("torch", "jax"):
-        pytest.importorskip(request.param)
-    return FAKES[request.param](monkeypatch, _driver)
-
-
-def libraries(*names):
-    return pytest.mark.parametrize("library", names or FAKES, indirect=True)
 
 
 def streams(fake, name):
@@ -103,6 +92,21 @@ def test_views_on_the_device(to_device, to_host, expected, device):
     assert_same(to_host(out), wide)
 
 
+def test_a_broadcast_numba_array(to_device):
+    """Its interface gives no strides, as if it were contiguous."""
+    pytest.importorskip("numba_cuda", reason="needs the cuda extra")
+    from numba.cuda.cudadrv.devicearray import DeviceNDArray
+
+    row, x = to_device(X[0, 0, 0]), np.broadcast_to(X[0, 0, 0], (900, 7))
+    address = ctypes.c_void_p(row.__cuda_array_interface__["data"][0])
+    memory = types.SimpleNamespace(device_ctypes_pointer=address)
+    on_gpu = DeviceNDArray(x.shape, x.strides, x.dtype, gpu_data=memory)
+    assert_same(as_array("y", fe.conv2d(on_gpu, W[0, 0])), fe.conv2d(x, W[0, 0]))
+    assert_same(as_array("x", on_gpu), x)
+    with pytest.raises(ValueError, match="share memory"):
+        fe.conv2d(to_device(x), [[1.0]], dtype="f4", out=on_gpu)
+
+
 def test_views_on_the_host(expected):
     x, out = X[:, :, ::-1].copy()[:, :, ::-1], np.zeros((7, 6, 3, 4), ">f4").T
     fe.conv2d(x, np.asfortranarray(W), B.tolist(), device="cuda", out=out[::2], **OPTIONS)
@@ -133,50 +137,17 @@ def test_empty_batch(layer, to_device):
 
 
 @libraries("torch", "cupy", "numba")
-def test_layer_call_is_one_launch_on_the_current_stream(fake, library, layer):
-    with library.using(77):
+@pytest.mark.parametrize("stream", [0, 77])
+def test_layer_call_is_one_launch_on_the_current_stream(fake, library, layer, stream):
+    with library.using(stream):
         x = library.array(X)
         layer(x)
         fake.calls.clear()
         layer(x)
-    work = [name for name in fake.names() if not name.startswith(("cuCtx", "cuPointer"))]
-    assert work == ["cuLaunchKernel"] and streams(fake, "cuLaunchKernel") == [77]
-
-
-@libraries("torch", "cupy")
-def test_given_stream_waits_for_the_current_one_and_owns_the_result(fake, library, layer):
-    with library.using(77):
-        x = library.array(X)
-        layer(x)
-        fake.calls.clear()
-        layer(x, stream=FakeStream(88))
-    assert set(streams(fake, "cuEventRecord")) == {77}
-    assert set(streams(fake, "cuStreamWaitEvent")) == set(streams(fake, "cuLaunchKernel")) == {88}
-    assert fake.names().index("cuStreamWaitEvent") < fake.names().index("cuLaunchKernel")
-    assert library.allocated_on[-1] == 88 and "cuStreamSynchronize" not in fake.names()
-    assert set(getattr(library, "lent", [88])) == {88}
-
-
-def test_out_that_has_its_own_stream_waits_for_the_result(fake, layer):
-    x, out = FakeArray.of(fake, X, stream=77), FakeArray.of(fake, X, stream=88)
-    assert layer(x).stream == 77
-    fake.calls.clear()
-    layer(x, out)
-    assert streams(fake, "cuEventRecord") == [88, 77]
-    assert streams(fake, "cuStreamWaitEvent") == [77, 88]
-
-
-@libraries("torch")
-def test_graph_capture_even_of_a_first_call(fake, library, layer, expected, to_host):
-    x, weight, bias = map(library.array, (np.zeros_like(X), W, B))
-    with library.using(77), fake.capture(77) as replay:
-        results = layer(x), fe.conv2d(x, weight, bias, **OPTIONS)
-        with pytest.raises(RuntimeError, match="cannot capture"):
-            fe.conv2d(x, W)
-    x.copy_(library.array(X))
-    replay()
-    for y in results:
-        assert_same(to_host(y), expected)
+    queries = "cuCtx", "cuPointer", "cuStreamIsCapturing"
+    work = [name for name in fake.names() if not name.startswith(queries)]
+    assert work == ["cuLaunchKernel"] + ["cuEventRecord"] * bool(stream)  # the weights' last use
+    assert streams(fake, "cuLaunchKernel") == [stream]
 
 
 @libraries("torch", "cupy", "numba")
@@ -211,16 +182,9 @@ def test_layer_is_shared_by_threads_and_pickles(expected):
     assert_same(pickle.loads(pickle.dumps(layer))(X), expected)
 
 
-def test_auto_goes_only_where_the_work_repays_the_copies(fake, monkeypatch):
-    monkeypatch.setattr(driver.gpu(0), "multiprocessors", 132)
-    light = fe.Conv2d(W[0, 0], device="auto").plan((2000, 2000), "f4")
-    assert "auto: the work would not repay" in str(light)
-    monkeypatch.setattr(fake, "_run", lambda *launch: None, raising=False)
-    heavy = fe.Conv2d(np.ones((64, 64, 5, 5)), device="auto").plan((8, 64, 56, 56), "f4")
-    assert "cuda:0 (Emulated), auto: an estimated" in str(heavy)
-
-
 def test_bad_arguments(fake):
+    with driver.gpu(0), pytest.raises(MemoryError, match="OUT_OF_MEMORY"):
+        driver.gpu(0).borrow(2**40, 0)
     x = FakeArray.of(fake, X)
     with pytest.raises(RuntimeError, match="there is no cuda:2"):
         fe.conv2d(X, W, device="cuda:2")
@@ -231,26 +195,3 @@ def test_bad_arguments(fake):
     with pytest.raises(ValueError, match="not aligned"):
         fe.conv2d(FakeArray(x.host.reshape(-1).view("u1")[1:37].view("f4").reshape(3, 3)), W[0, 0])
     assert "cuLaunchKernel" not in fake.names()
-
-
-def test_driver_failures_are_named(fake, monkeypatch):
-    with driver.gpu(0), pytest.raises(MemoryError, match="OUT_OF_MEMORY"):
-        driver.gpu(0).borrow(2**40, 0)
-    monkeypatch.setattr(fake, "cuInit", lambda _: (Status.CUDA_ERROR_NO_DEVICE,), raising=False)
-    driver.api.cache_clear()
-    assert not fe.cuda_available()
-    with pytest.raises(RuntimeError, match=r"no usable GPU \(CUDA_ERROR_NO_DEVICE"):
-        fe.conv2d(X, W[:1], device="cuda")
-
-
-def test_cuda_is_untouched_until_asked_for_and_a_missing_extra_is_named():
-    script = """
-        import sys, pytest, fastequi as fe
-        fe.conv2d([[1.0]], [[1.0]], device="auto")
-        assert not {"cuda.bindings", "numba.cuda"} & sys.modules.keys()
-        sys.modules["cuda"] = None
-        assert not fe.cuda_available()
-        with pytest.raises(RuntimeError, match=r"pip install .fastequi.cuda"):
-            fe.conv2d([[1.0]], [[1.0]], device="cuda")
-    """
-    run_python(script)

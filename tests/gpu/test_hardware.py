@@ -51,6 +51,19 @@ def test_cuda_graph():
     assert (y == 81).all()
 
 
+def test_cuda_graph_with_a_second_stream_outlives_its_layer():
+    x, graph, side = torch.zeros(64, 64, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph):
+        side.wait_stream(torch.cuda.current_stream())
+        torch.cuda._sleep(_BUSY_CYCLES)
+        x.add_(1)
+        y = fe.Conv2d(np.ones((3, 3)))(x, stream=side)
+        torch.cuda.current_stream().wait_stream(side)
+    fe.Conv2d(np.zeros((3, 3)))(x)  # which would take the first one's memory
+    graph.replay()
+    assert (y == 9).all()
+
+
 def test_more_than_2_to_the_31_elements():
     x = torch.zeros(50_000, 45_000, dtype=torch.uint8, device="cuda")
     x[-2, -2] = 1

@@ -56,7 +56,9 @@ def test_global_pools_over_every_arrangement_of_threads(shape, layout, rng):
     x[0, 1:3, 0, 0] = [np.nan, -np.inf][: shape[1] - 1]
     x = in_layout(x, layout)
     for pool in (fe.global_avg_pool2d, fe.global_max_pool2d):
-        assert pool(x, layout=layout, device="cuda").tobytes() == pool(x, layout=layout).tobytes()
+        y, expected = (pool(x, layout=layout, device=device) for device in ("cuda", "cpu"))
+        assert_same(y, expected)  # PTX leaves a NaN's payload and sign open
+        assert_same(np.signbit(y[y == 0]), np.signbit(expected[expected == 0]))
 
 
 def test_ties_are_settled_as_on_the_cpu(to_device, to_host, rng):
