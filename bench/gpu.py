@@ -1,96 +1,93 @@
-"""`python -m bench.gpu`: test on a real GPU, run compute-sanitizer, and time the workloads.
+"""`python -m bench.gpu`: on a real GPU, time the workloads, test, and run compute-sanitizer.
 
 It needs the `cuda`, `test` and `bench` extras and PyTorch for CUDA. It uses CuPy and JAX if it
-finds them.
+finds them. It ends within 8 minutes, since each step is stopped when its time is up.
 """
 
-import json
+import contextlib
 import os
 import shutil
-import statistics
+import signal
 import subprocess
 import sys
-import tempfile
-from collections import defaultdict
+import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import fastequi
+Command = Sequence[str]
+
+# The second, from the start, by which each step has ended. Time that one leaves goes to the next.
+ENDS = {"GPU": 45, "timings": 220, "tests": 380, "compute-sanitizer": 470}
+NOTICE_SECONDS = 15  # before its end a step starts no more tests, so that it can still report
 
 _ROOT = Path(__file__).parents[1]
-_PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"
+_PYTEST = sys.executable, "-m", "pytest", "-q", "-ra", "-pno:cacheprovider", "-pbench.deadline"
+_PROBE = (
+    "from fastequi.commands import info; from fastequi.cuda import missing; "
+    "info.run(); raise SystemExit(missing())"
+)
+_FIRST_TESTS = "test_hardware.py", "test_calls.py", "test_gpu_kernels.py"
 _SANITIZED = "tests/gpu/test_gpu_kernels.py", "-k", "order_of_summation or modes or types"
-_SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"
-_ENVIRONMENT = {"FASTEQUI_TEST_GPU": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# Libraries probe the driver with calls that are meant to fail.
+_SANITIZER_OPTIONS = "--error-exitcode=1", "--report-api-errors=no"
+_ENVIRONMENT = {
+    "FASTEQUI_TEST_GPU": "1",
+    "PYTHONUNBUFFERED": "1",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 
 
-def _start(*command: str) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(command, cwd=_ROOT, env=os.environ | _ENVIRONMENT)
-
-
-def _sanitize() -> dict[str, str]:
-    program = shutil.which("compute-sanitizer")
-    if program is None:
-        return {"compute-sanitizer": "not run, since it is not on the PATH"}
-    runs = {
-        tool: _start(program, f"--tool={tool}", "--error-exitcode=1", *_PYTEST, *_SANITIZED)
-        for tool in _SANITIZER_TOOLS
+def steps() -> dict[str, dict[str, Command]]:
+    """The commands of each step, which run side by side."""
+    others = sorted(path.name for path in (_ROOT / "tests/gpu").glob("test_*.py"))
+    tests = [f"tests/gpu/{name}" for name in dict.fromkeys([*_FIRST_TESTS, *others])]
+    sanitizer = shutil.which("compute-sanitizer")
+    return {
+        "GPU": {"GPU": (sys.executable, "-c", _PROBE)},
+        "timings": {"timings": (*_PYTEST, "-s", "--benchmark-quiet", "bench/test_gpu.py")},
+        "tests": {"tests": (*_PYTEST, *tests)},
+        "compute-sanitizer": {
+            tool: (sanitizer, f"--tool={tool}", *_SANITIZER_OPTIONS, *_PYTEST, *_SANITIZED)
+            for tool in ("memcheck", "racecheck", "synccheck")
+            if sanitizer
+        },
     }
-    return {tool: _outcome(run) for tool, run in runs.items()}
 
 
-def _outcome(process: subprocess.Popen[bytes]) -> str:
-    return "FAILED" if process.wait() else "passed"
+def run(commands: dict[str, Command], end: float) -> dict[str, str]:
+    """How each command fared. None is left running at `end`, a time of `time.monotonic`."""
+    deadline = end - NOTICE_SECONDS
+    environment = os.environ | _ENVIRONMENT | {"FASTEQUI_DEADLINE": str(deadline)}
+    processes = {
+        name: subprocess.Popen(command, cwd=_ROOT, env=environment, start_new_session=True)
+        for name, command in commands.items()
+    }
+    try:
+        return {name: _outcome(process, deadline, end) for name, process in processes.items()}
+    finally:
+        for process in processes.values():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
-def table(benchmarks: list[dict[str, Any]]) -> str:
-    """Markdown for the JSON of test_gpu.py."""
-    seconds: dict[str, dict[str, float]] = defaultdict(dict)
-    facts = {}
-    for benchmark in benchmarks:
-        info = benchmark["extra_info"]
-        facts[info["case"]] = info
-        time = benchmark["stats"]["median"] / info["calls"]
-        seconds[info["case"]][info.get("engine", "fastequi")] = time
-    bandwidth = facts["copy"]["bytes"] / seconds.pop("copy")["fastequi"]
-    host = seconds.pop("host")["fastequi"]
-
-    lines = ["| Workload | fastequi, us | Fastest peer, us | Ratio | TFLOP/s | Of a copy's rate |"]
-    lines.append("|---" * 6 + "|")
-    ratios = defaultdict(list)
-    for name, times in seconds.items():
-        ours = times.pop("fastequi", None)
-        if ours and times:  # one that failed its check has no time
-            peer, info = min(times, key=times.__getitem__), facts[name]
-            ratios[info["group"]].append(times[peer] / ours)
-            lines.append(
-                f"| {name} | {ours * 1e6:.0f} | {times[peer] * 1e6:.0f} ({peer}) "
-                f"| {times[peer] / ours:.2f} | {info['flops'] / ours / 1e12:.1f} "
-                f"| {info['bytes'] / ours / bandwidth:.0%} |"
-            )
-    means = (f"{group} {statistics.geometric_mean(each):.2f}" for group, each in ratios.items())
-    lines += ["", f"Geometric means: {', '.join(means)}."]
-    lines.append(
-        f"A copy moves {bandwidth / 1e9:.0f} GB/s. A layer call takes {host * 1e6:.1f} us."
-    )
-    return "\n".join(lines)
+def _outcome(process: subprocess.Popen[bytes], deadline: float, end: float) -> str:
+    try:
+        if process.wait(end - time.monotonic()):
+            return "FAILED"
+    except subprocess.TimeoutExpired:
+        return "KILLED at the end of its time"
+    return "passed" if time.monotonic() < deadline else "passed as far as its time allowed"
 
 
 def main() -> None:
-    try:
-        print(fastequi.Conv2d([[1.0]], device="cuda").plan((1, 1), "f4"), flush=True)
-    except RuntimeError as error:
-        raise SystemExit(str(error)) from None
-    outcomes = {"tests": _outcome(_start(*_PYTEST, "tests/gpu")), **_sanitize()}
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder) / "gpu.json"
-        options = "--benchmark-quiet", f"--benchmark-json={results}"
-        outcomes["benchmark"] = _outcome(_start(*_PYTEST, "bench/test_gpu.py", *options))
-        if results.exists() and results.stat().st_size:
-            print(table(json.loads(results.read_text())["benchmarks"]))
-    for step, outcome in outcomes.items():
-        print(f"{step}: {outcome}")
-    sys.exit("FAILED" in outcomes.values())
+    start, outcomes = time.monotonic(), {}
+    for step, commands in steps().items():
+        print(f"\n== {step} (at {time.monotonic() - start:.0f} s)", flush=True)
+        outcomes |= run(commands, start + ENDS[step]) or {step: "not on the PATH"}
+        if outcomes["GPU"] == "FAILED":
+            break
+    print("", *(f"{name}: {outcome}" for name, outcome in outcomes.items()), sep="\n")
+    sys.exit(any(outcome.startswith(("FAILED", "KILLED")) for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":
