@@ -29,6 +29,7 @@ class Schedule:
     # A `cuda.convolution.Runner`. Then `prepare` takes the caller's weights, not real ones, `run`
     # takes a stream too, and threads, tasks and scratch count threads, blocks and shared memory.
     on_gpu: Any = None
+    cycles: float = 0  # on the CPU, the estimated time
 
 
 class Proposal(Protocol):

@@ -4,17 +4,16 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
+from threading import Lock
 from time import perf_counter
 from typing import Any
 
 import numba
-import numpy as np
 
 from .kernels.cpu import launch
-from .kernels.cpu.target import LINE_BYTES
 from .options import integer
 
 count: int = numba.config.NUMBA_NUM_THREADS
@@ -118,7 +117,9 @@ def launcher(job: launch.Job, address: int, threads: int) -> Callable[[Any, Any,
             serial(x, weights, out)
         elif layer() == "pool":
             _run_on_pool(job, address, used, x, weights, out)
-        elif entry(address, used, x, weights, out) and perf_counter() > start + _STALL_SECONDS:
+        elif (
+            entry(address, used, count, x, weights, out) and perf_counter() > start + _STALL_SECONDS
+        ):
             stalls += 1
             _pause(perf_counter() - start)
         else:
@@ -133,15 +134,32 @@ def _pause(stall: float) -> None:
 
 
 def _run_on_pool(job: launch.Job, address: int, threads: int, *arrays: Any) -> None:
-    workspace = np.empty(threads * job.pitch + LINE_BYTES, np.uint8)
-    workspace = workspace[-workspace.ctypes.data % LINE_BYTES :][: threads * job.pitch]
-    workspace.reshape(threads, -1)[:, :LINE_BYTES] = 0
-    share, helpers = launch.one_share(), []
+    workspace, share = launch.pool_workspace(job, threads), launch.one_share()
+    gates, is_over = [Lock() for _ in range(1, threads)], False
+
+    def assist(thread: int, gate: Lock) -> None:
+        with gate:
+            if not is_over:  # or else no task is left, and the job itself may be gone
+                share(address, thread, threads, workspace, *arrays)
+
+    def wait(stop: bool) -> None:
+        """Until no helper writes, even if Ctrl-C comes meanwhile."""
+        nonlocal is_over
+        try:
+            workspace[0], is_over = stop, True
+            for gate in gates:
+                with gate:
+                    pass
+        except BaseException:
+            wait(stop=True)
+            raise
+
     try:
         with contextlib.suppress(RuntimeError):  # no new threads while Python exits
-            for thread in range(1, threads):
-                helpers.append(_pool().submit(share, address, thread, threads, workspace, *arrays))
+            for helper in enumerate(gates, 1):
+                _pool().submit(assist, *helper)
         share(address, 0, threads, workspace, *arrays)
-    finally:
-        # Every task has been taken by now, so a helper that has not started has nothing to do.
-        wait([helper for helper in helpers if not helper.cancel()])
+        wait(stop=False)
+    except BaseException:
+        wait(stop=True)
+        raise

@@ -120,7 +120,7 @@ def test_the_thread_count_holds_for_the_whole_process():
 def test_a_job_whose_threads_stall_runs_alone_for_a_while(monkeypatch, rng):
     now, launches = [0.0], []
 
-    def stalled(job, _, *arrays):
+    def stalled(job, _, team, *arrays):
         launches.append(now[0])
         now[0] += 0.008
         launch.serial()(job, *arrays)

@@ -60,11 +60,12 @@ def choose_blocks(
     cost: Callable[[Extent], Cost],
     available: int,
     largest: Extent | None = None,
+    longest: float = math.inf,
 ) -> Blocking:
     """Halve the block along whichever axis ends the job soonest, while that helps.
 
     A block's sides are multiples of `grain`, or whole. `cost` prices one block on one thread, and
-    scratch beyond the second-level cache slows it in proportion.
+    scratch beyond the second-level cache slows it in proportion. `longest` bounds that price.
     """
     cost = functools.cache(cost)
     is_empty = whole.images == 0
@@ -85,11 +86,19 @@ def choose_blocks(
 
     best = current = judge(Extent(*map(min, whole, (max(side, 1) for side in largest or whole))))
     # One thread gains nothing from dividing what fits the first-level cache.
-    wasted = _PATIENCE * (workers == 1 and cost(best.block).scratch_bytes <= L1_BYTES)
+    price = cost(best.block)
+    wasted = _PATIENCE * (
+        workers == 1 and price.scratch_bytes <= L1_BYTES and price.cycles <= longest
+    )
     while wasted < _PATIENCE and (halves := list(_halves(whole, current.block, grain))):
-        current = min(map(judge, halves), key=lambda blocking: blocking.cycles)
-        is_better = current.cycles < best.cycles or cost(best.block).scratch_bytes > 2 * L2_BYTES
-        best, wasted = (current, 0) if is_better else (best, wasted + 1)
+        current, price = (
+            min(map(judge, halves), key=lambda blocking: blocking.cycles),
+            cost(best.block),
+        )
+        is_too_large = price.scratch_bytes > 2 * L2_BYTES or price.cycles > longest
+        best, wasted = (
+            (current, 0) if current.cycles < best.cycles or is_too_large else (best, wasted + 1)
+        )
     return best._replace(tasks=0, threads=1) if is_empty else best
 
 

@@ -20,8 +20,9 @@ _NOTHING = Footprint(0, 0, 0)
 
 def _positions(slide: Slide, outputs: int) -> NDArray[np.int64]:
     """The padded positions that a block at output 0 reads along one axis."""
-    taps = np.arange(0, slide.span, slide.dilation) - slide.before
-    positions = np.unique(np.add.outer(taps, slide.stride * np.arange(outputs)))
+    positions, taps = slide.stride * np.arange(outputs) - slide.before, 1
+    while more := min(taps, slide.taps - taps):  # doubling, since a table of all pairs can be vast
+        positions, taps = np.union1d(positions, positions + more * slide.dilation), taps + more
     return positions if outputs < slide.outputs else np.unique(positions.clip(0, slide.size - 1))
 
 

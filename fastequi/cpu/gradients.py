@@ -118,7 +118,8 @@ class CpuProgram:
         ]
         tasks, workers = max(s.tasks for s in schedules), max(s.threads for s in schedules)
         details = Members(tables.add(members), len(members), tasks)
-        blocking = jobs.spread(tasks, 0, 1)._replace(threads=workers)
+        cycles = sum(s.cycles for s in schedules)
+        blocking = jobs.spread(tasks, 0, 1)._replace(threads=workers, cycles=cycles)
         run, *_ = jobs.launcher(jobs.Work(together(), details, tables, blocking, end))
 
         address_of = address_reader()

@@ -11,6 +11,8 @@ from ..problem import Problem
 from ..schedule import Schedule
 from .blocking import Blocking
 
+_LONG_TASK_CYCLES = 3_000_000  # far below what delays Ctrl-C, since subnormals and NaNs take longer
+
 
 class Work(NamedTuple):
     task: int  # the address of a routine of `launch.Task`
@@ -28,10 +30,11 @@ def spread(tasks: int, cycles: float, available: int) -> Blocking:
 
 def launcher(work: Work) -> tuple[Callable[[Any, Any, Any], None], launch.Job, int]:
     """`run(x, weights, out)`, its job and the job's address. They need `work.tables` alive."""
-    details = work.tables.add(work.details)
-    job = launch.make_job(work.task, details, work.blocking.tasks, work.scratch_bytes)
+    details, (_, tasks, workers, cycles) = work.tables.add(work.details), work.blocking
+    has_long_tasks = cycles * workers > tasks * _LONG_TASK_CYCLES
+    job = launch.make_job(work.task, details, tasks, work.scratch_bytes, has_long_tasks)
     address = work.tables.add(job)
-    return threads.launcher(job, address, work.blocking.threads), job, address
+    return threads.launcher(job, address, workers), job, address
 
 
 def schedule(
@@ -54,4 +57,5 @@ def schedule(
         run,
         address,
         work.tables,
+        cycles=work.blocking.cycles,
     )

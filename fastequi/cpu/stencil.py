@@ -30,6 +30,7 @@ from .packing import Panels, interleaved_panel, packer, panels_of
 _TALLEST = 7  # a taller kernel's rows outnumber the ways of a cache set
 _LONGEST_TABLE = 1 << 18
 _MOST_PATCHES = 1 << 10
+_LONGEST_TASK = 5e6  # cycles; Ctrl-C waits for tasks, since a checkpoint would slow their loops
 
 
 class _InPlace(ABC):
@@ -58,7 +59,9 @@ class _InPlace(ABC):
             # An activation passes over the block again, so that should not be a tall sliver.
             tallest = 4 * self.grain.rows if problem.options.activation else self.whole.rows
             largest = self.whole._replace(rows=tallest)
-            self.blocking = choose_blocks(self.whole, self.grain, self.cost, available, largest)
+            self.blocking = choose_blocks(
+                self.whole, self.grain, self.cost, available, largest, _LONGEST_TASK
+            )
             self.cycles = self.blocking.cycles
 
     @abstractmethod

@@ -10,14 +10,16 @@ import hashlib
 import pickle
 import types as python_types
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import llvmlite
 import numba
 from numba.core import caching, cgutils, config, serialize, types
 from numba.core.ccallback import CFunc
-from numba.core.registry import cpu_target
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher, cpu_target
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
@@ -26,6 +28,7 @@ from ..trace import Operand, Value, builder, integer, tracing
 from . import records, target
 
 OPTIONS = {"error_model": "numpy", "boundscheck": False}
+Result = TypeVar("Result")
 
 
 @functools.cache
@@ -89,6 +92,26 @@ class _Cache(caching.FunctionCache):
             super().save_overload(signature, compiled)
 
 
+def aside(work: Callable[[], Result]) -> Result:
+    """Do `work` under Numba's lock, on a thread of its own, and wait for it.
+
+    Ctrl-C then ends the wait at once, and not the work, which would leave the compiler broken.
+    """
+    if global_compiler_lock.is_locked():  # by this thread
+        return work()
+    locked, helper = global_compiler_lock(work), ThreadPoolExecutor(1, "fastequi")
+    try:
+        outcome = helper.submit(locked)
+    except RuntimeError:  # no new threads while Python exits
+        return locked()
+    else:
+        outcome.exception()
+    finally:
+        helper.shutdown(wait=False)
+    helper.shutdown()
+    return outcome.result()
+
+
 _alive: list[Any] = []
 
 
@@ -104,8 +127,9 @@ def _kept(compiled: Any, function: Any) -> Any:
 def entry_point(function: Callable[..., Any], signature: Any, parallel: bool = False) -> Any:
     """`function` compiled for calls from Python, without the GIL or a dispatch on types."""
     copy = _renamed(function, function.__name__, parallel, {})
-    options = {"nogil": True, "parallel": parallel, "no_cfunc_wrapper": True, **OPTIONS}
-    return _kept(numba.njit(**options)(copy), copy).compile(signature)
+    options = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True, "parallel": parallel}
+    # Not `njit`, which NUMBA_DISABLE_JIT turns off: traced code cannot run as Python.
+    return aside(lambda: _kept(CPUDispatcher(copy, {}, options | OPTIONS), copy).compile(signature))
 
 
 def _address(function: Any, arguments: type) -> int:
@@ -157,7 +181,7 @@ def traced_routine(arguments: type) -> Callable[[Callable[..., None]], Callable[
             body = intrinsic(lambda _, values: (types.void(values), generate))
             identity = function.__module__, variant
             copy = _renamed(_call_body, function.__name__, identity, {"_body": body})
-            return _address(copy, arguments)
+            return aside(lambda: _address(copy, arguments))
 
         return address
 

@@ -8,6 +8,7 @@ from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
 from .finish import Finish
+from .interrupts import checkpoint
 from .launch import MEMO_BYTES, Task
 from .pack import first_panel
 from .records import call_routine, load_record, store_record
@@ -162,6 +163,7 @@ def direct(task: Any) -> None:
         panel = weights + (at.outputs + output) // job.width * job.panel_bytes
         out = sums + output * siting.out.channels
         for number in loop(0, job.stretch_count):
+            checkpoint(task.watch)
             stretch = load_record(job.stretches, Stretch, number)
             for index in loop(*regions):
                 region = load_record(job.regions, Region, index)

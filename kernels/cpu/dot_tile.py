@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from ..trace import FLOATS, Cell, Value, constant, fma, loop, select, shuffle, when
 from . import target
 from .compiler import traced_routine
+from .interrupts import checkpoint
 from .memory import load, opaque, prefetch, store
 from .records import load_record
 
@@ -42,6 +43,7 @@ class Dots(NamedTuple):
     rows: int
     columns: int
     is_first: int  # later chunks add to what the sums hold
+    watch: int
 
 
 # A tap takes two registers: its sum, and the input row that it reads.
@@ -112,6 +114,7 @@ def dot_tile(dots: Any, size: int, depth: int, width: int) -> None:
             start = start._replace(grad=start.grad + output * walk.outputs)
             out = dots.sums + group * walk.group_sums + output * walk.output_sums
             for first in loop(0, dots.tap_count, width):
+                checkpoint(dots.watch)
                 tile(start, first, dots.groups - group, out + first * depth * walk.tap_sums)
 
 

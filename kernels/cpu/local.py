@@ -11,6 +11,7 @@ from .channelwise import locate_axes
 from .compiler import traced_routine
 from .copy import Axes, offset
 from .finish import Finish
+from .interrupts import checkpoint
 from .launch import Task
 from .memory import load, store
 from .records import call_routine, load_record
@@ -58,6 +59,7 @@ def locally_connected(task: Any, weight_size: int, size: int) -> None:
             window = functools.partial(read_x, task.scratch + offset(cell, job.staged[2:]))
             pixel = (at.rows + row) * job.grid.whole.columns + at.columns + column
             for first in loop(0, block.channels, _CHAINS):
+                checkpoint(task.watch)
                 channels = [minimum(first + i, block.channels - 1) for i in range(_CHAINS)]
                 outputs = [pixel * block.channels + channel for channel in channels]
                 filters = [

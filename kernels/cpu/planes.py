@@ -24,6 +24,7 @@ from .blocks import Grid, locate
 from .channelwise import choose, locate_axes
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
+from .interrupts import checkpoint
 from .launch import Task
 from .memory import load, store
 from .plane_estimate import UNSETTLED, Settling
@@ -123,6 +124,7 @@ def reduce_planes(task: Any) -> None:
         """Chunk by chunk, or `at_once` over the whole band."""
         turns = select(routine.equals(0), 0, select(at_once, 1, stop - first))
         for count in loop(0, turns):
+            checkpoint(task.watch)
             number = stop - 1 - count if backward else first + count
             corner, cells = locate_axes(job.chunks, select(at_once, first, number))
             source = task.x + offset(at, job.x) + offset(corner, job.x)

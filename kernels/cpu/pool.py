@@ -10,12 +10,14 @@ from .channelwise import choose, fold_lanes, locate_axes
 from .compiler import traced_routine
 from .copy import Axes, Copy, arranged, load_every, offset, swap_if, walk
 from .finish import Finish
+from .interrupts import checkpoint
 from .launch import Task
 from .memory import store
 from .records import call_routine, load_record
 from .stage import Stage
 
 _ABREAST = 4
+_MANY_TAPS = 64  # with fewer, a whole block is quick
 _Place = tuple[Value, Value]  # the addresses of a window and of its result
 
 
@@ -29,6 +31,7 @@ class Fold(NamedTuple):
     down: Taps
     across: Taps
     divisor: int  # of a sum
+    watch: int
 
 
 class Motion(NamedTuple):
@@ -101,6 +104,8 @@ def fold(job: Any, form: str, averages: bool, step: int, group: int) -> None:
         whole = inner.length - inner.length % (_ABREAST * used)
         for corner in walk(outer, block.source, block.target):
             for first in loop(0, lines.length, _ABREAST):
+                with when(job.down.cells * job.across.cells > _MANY_TAPS):
+                    checkpoint(job.watch)
                 stop = minimum(first + _ABREAST, lines.length)
                 for line in loop(first, select(whole > 0, stop, 0)):
                     start = _along(corner, lines, line)
@@ -154,7 +159,7 @@ def pool(task: Any) -> None:
     with when(by_column):
         wide = shape._replace(columns=width)
         block = Copy(wide, source, steps, column_results, job.column_strides)
-        call_routine(job.fold_down, Fold(block, down, Taps(1, 0), 1))
+        call_routine(job.fold_down, Fold(block, down, Taps(1, 0), 1, task.watch))
     source = select(by_column, column_results, source)
     steps = choose(by_column, job.column_strides, steps)
     down = down._replace(cells=select(by_column, 1, down.cells))
@@ -171,6 +176,6 @@ def pool(task: Any) -> None:
         result,
         choose(by_pixel, strides._replace(columns=strides.channels), strides),
     )
-    call_routine(job.fold_across, Fold(block, down, across, rows.taps * columns.taps))
+    call_routine(job.fold_across, Fold(block, down, across, rows.taps * columns.taps, task.watch))
     with when(waits):
         call_routine(job.finish, Finish(job.finishing, result, task.out, at, shape))

@@ -8,6 +8,7 @@ from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes
 from .finish import Finish
+from .interrupts import checkpoint
 from .launch import Task
 from .pack import first_panel
 from .records import call_routine, load_record
@@ -54,6 +55,7 @@ def separable(task: Any) -> None:
 
     panel = first_panel(task.weights) + at.groups * job.panel_bytes
     for term in loop(0, job.rank):
+        checkpoint(task.watch)
         weights = panel + term * job.term_bytes
         ends: Any = (1, 0), (term.equals(0), term.equals(job.rank - 1))
         for step, (is_first, is_last) in zip((job.down, job.across), ends, strict=True):

@@ -26,6 +26,7 @@ from ..trace import (
 )
 from . import target
 from .compiler import traced_routine
+from .interrupts import checkpoint
 from .memory import any_lane, broadcast, count_lanes, load, opaque, store
 from .records import call_routine, load_record, size_of, store_record
 from .tiles import COLUMN_ROWS, Operands, Site, Sweep
@@ -55,6 +56,7 @@ class Unsettled(NamedTuple):
     work: int  # see `work_bytes`
     tile: int  # a column tile for the kernel's height
     one_tap: int  # the address of a tap with no offsets
+    watch: int
 
 
 class _Pixel(NamedTuple):
@@ -130,6 +132,7 @@ def _by_window(b: _Block) -> Value:
     for column in loop(0, b.x_columns, lanes):
         store(columns + 8 * column, constant(0, I64, lanes))
     for row in loop(1 - job.height, job.rows):
+        checkpoint(job.watch)
         slide(row + job.height - 1, 1)
         with when(row >= 0):
             total = Cell(constant(0))
@@ -189,6 +192,7 @@ def _by_scattering(b: _Block) -> None:
         store(at, b.zero)
     for channel in loop(0, job.inputs):
         for column in loop(0, b.x_columns):
+            checkpoint(job.watch)
             start, end = Cell(constant(0)), Cell(constant(0))
             for row in loop(0, b.x_rows + 1):
                 value = load(b.x(channel, minimum(row, b.x_rows - 1), column), b.real)
@@ -219,6 +223,7 @@ def _by_tile(b: _Block) -> None:
     none = Operands(0, 0, 0)
     for channel in loop(0, select(count.value > 0, job.inputs, 0)):
         for v in loop(0, job.width):
+            checkpoint(job.watch, is_rare=True)
             sweep = Sweep(
                 start=Operands(channel * job.x_channel + v * b.size, b.weight(channel, 0, v), 0),
                 bias=b.bias,
@@ -276,6 +281,7 @@ def _by_pixel(b: _Block) -> None:
     for channel in loop(0, job.inputs):
         for v in loop(0, job.width, _VECTORS * b.lanes):
             for first in loop(0, count.value, _PIXELS):
+                checkpoint(job.watch)
                 _add_columns(b, [pixel(first + i) for i in range(_PIXELS)], channel, v)
     for at in (b.sum(*pixel(index)) for index in loop(0, count.value)):
         store(at, load(at, b.real) + load(b.bias, b.real))

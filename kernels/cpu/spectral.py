@@ -24,6 +24,7 @@ from .fourier import (
     load_point,
     store_point,
 )
+from .interrupts import checkpoint
 from .launch import Task
 from .memory import broadcast, count_lanes, load, store
 from .pack import first_panel
@@ -84,6 +85,7 @@ def transform_kernels(task: Any, size: int) -> None:
     weights, sums = _prepared(k, task.out, task.number, size)
     store(sums, constant(0, FLOATS[size], 2))
     for channel in loop(0, k.inputs):
+        checkpoint(task.watch, is_rare=True)
         spectrum = sums + LINE_BYTES + channel * k.spectrum_bytes
         source = weights + channel * k.height * k.width * size
         plane = Plane(
@@ -113,6 +115,7 @@ def spectral(task: Any, size: int, exact: bool) -> None:
     call_routine(job.stage, Stage(job.staging, task.x, task.scratch, start, shape, 0))
     store(x_sums, constant(0, real, 2))
     for channel in loop(0, k.inputs):
+        checkpoint(task.watch, is_rare=True)
         source = task.scratch + channel * job.staged.channels, job.staged.rows
         extent = rows + k.height - 1, columns + k.width - 1
         plane = Plane(k.tile, *source, *extent, spectra + channel * k.spectrum_bytes, strip, x_sums)
@@ -122,6 +125,7 @@ def spectral(task: Any, size: int, exact: bool) -> None:
     def multiply(kernels: Value, is_first: Value) -> None:
         """Finish the transforms, multiply and start back, one strip at a time while it is in L1."""
         for first in loop(0, k.spectrum_bytes, tile.strip_bytes):
+            checkpoint(task.watch)
             for channel in loop(0, k.inputs):
                 own = first + channel * k.spectrum_bytes
                 with when(is_first):
@@ -162,7 +166,7 @@ def spectral(task: Any, size: int, exact: bool) -> None:
                 *(weights, k.height, k.width),
                 *(sums, job.sums.rows, rows, columns),
                 *(pending.value, x_poison.equals(0), w_poison.equals(0)),
-                *(task.scratch + job.work_at, job.tile, job.one_tap),
+                *(task.scratch + job.work_at, job.tile, job.one_tap, task.watch),
             )
             call_routine(job.settle, unsettled)
 

@@ -10,6 +10,7 @@ from numba.core import types
 
 from ..trace import loop, when
 from .compiler import entry_point, traced_routine
+from .interrupts import checkpoint
 from .launch import MEMO_BYTES, Job, Task
 from .records import array_data, call_routine, load_record, store_record
 from .target import LINE_BYTES
@@ -53,7 +54,7 @@ def together(task: Any) -> None:
             store_record(owner, index)
             store_record(memo, (0,) * (MEMO_BYTES // 8))
         for number in loop(*((task.number + i) * job.tasks // whole.tasks for i in (0, 1))):
+            checkpoint(task.watch)
             out = task.out + member.out
-            call_routine(
-                job.task, Task(job.details, task.x, weights, out, memo + MEMO_BYTES, number)
-            )
+            own = Task(job.details, task.x, weights, out, memo + MEMO_BYTES, number, task.watch)
+            call_routine(job.task, own)

@@ -11,6 +11,7 @@ from .blocks import Grid, locate
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
 from .dot_tile import Dots, Steps, add_lanes
+from .interrupts import checkpoint
 from .launch import MEMO_BYTES, Task
 from .records import call_routine, load_record, store_record
 from .stage import Stage
@@ -92,7 +93,9 @@ def _list_pixels(job: Any, table: Value, chunk: Any) -> None:
                 store_record(table, Tap(*_by_role(job, *offsets)), index)
 
 
-def _sweep(job: Any, start: Any, table: Value, size: Any, pixels: Value, is_first: Value) -> None:
+def _sweep(
+    job: Any, start: Any, table: Value, size: Any, pixels: Value, is_first: Value, watch: Value
+) -> None:
     """Outer tiles with their roles turned: a site is part of the weight, and a tap is a pixel."""
     scalars, vectors = _by_role(job, start.x, start.weight)
     others, channels = _by_role(job, size.rows, size.outputs)
@@ -101,6 +104,7 @@ def _sweep(job: Any, start: Any, table: Value, size: Any, pixels: Value, is_firs
     chains = (pixels + CHAIN_PIXELS - 1) // CHAIN_PIXELS
     for lane in loop(0, channels, job.width):
         for chain in loop(0, chains):
+            checkpoint(watch)
             first, end = (pixels * (chain + i) // chains for i in (0, 1))
             for index in loop(0, job.shift_count):
                 shift, skipped = load_record(job.shifts, Shift, index), lane * value
@@ -175,13 +179,14 @@ def _add_chunk(job: Any, task: Any, at: Any, size: Any, number: Value, is_first:
                 rows=chunk.rows,
                 columns=chunk.columns,
                 is_first=is_first,
+                watch=task.watch,
             )
             call_routine(job.tile, dots)
         else:
             with when(~same_shape):
                 _list_pixels(job, table, chunk)
             pixels = chunk.images * chunk.rows * chunk.columns
-            _sweep(job, Operands(x, grad, sums), table, size, pixels, is_first)
+            _sweep(job, Operands(x, grad, sums), table, size, pixels, is_first, task.watch)
 
 
 @traced_routine(Task)
@@ -199,6 +204,7 @@ def weight_grad(task: Any, value_size: int) -> None:
 
     first, end = (job.chunk_count * (at.images + i) // whole.images for i in (0, 1))
     for number in loop(first, end):
+        checkpoint(task.watch)
         _add_chunk(job, task, at, size, number, number.equals(first))
 
     channels = size.groups * size.outputs

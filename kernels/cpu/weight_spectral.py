@@ -21,6 +21,7 @@ from .fourier import (
     load_point,
     store_point,
 )
+from .interrupts import checkpoint
 from .launch import Task
 from .memory import load, store
 from .records import call_routine, load_record
@@ -77,6 +78,7 @@ def weight_spectral(task: Any) -> None:
         place, chunk = locate(job.chunks, number)
         squares = constant(1, F64)
         for side, source, channel in sides:
+            checkpoint(task.watch, is_rare=True)
             start, shape = Axes(place.images, channel, *place[3:]), Axes(1, 1, *chunk[3:])
             call_routine(job.stage, Stage(side.staging, source, task.scratch, start, shape, 0))
             store(norms, constant(0, F64, 2))

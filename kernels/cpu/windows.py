@@ -26,6 +26,7 @@ from .blocks import Grid, locate, tile_starts
 from .compiler import traced_routine
 from .copy import Axes, Copy, offset
 from .finish import Finish
+from .interrupts import checkpoint
 from .launch import Task
 from .memory import load, opaque, store
 from .pack import first_panel
@@ -140,6 +141,7 @@ class _Block:
 def _one_by_one(b: _Block) -> None:
     """A small kernel's window is one chain, so several vectors of channels go side by side."""
     for image, row, rows in b.rows():
+        checkpoint(b.task.watch)
         for column in loop(0, b.shape.columns):
             columns = b.columns(column)
             for channel, left in b.channels():
@@ -202,6 +204,7 @@ def _sharing_columns(b: _Block) -> None:
         for image, row, rows in b.rows():
             for column in tile_starts(constant(0), b.shape.columns, job.spacing, job.run):
                 advance(b.streams, job.ahead.streams)
+                checkpoint(b.task.watch)
                 outputs = minimum((b.shape.columns - column - 1) // job.spacing + 1, job.run)
                 for shorter, length in itertools.pairwise([0, *RUNS]):
                     with when((outputs > shorter) & (outputs <= length)):
@@ -215,6 +218,7 @@ def _add_padding(b: _Block) -> None:
             columns = b.columns(column)
             for channel, left in b.channels():
                 for u in loop(0, b.job.rows.taps):
+                    checkpoint(b.task.watch)
                     for v in loop(0, b.job.columns.taps):
                         is_read = (u >= rows.first) & (u < rows.stop)
                         with when(~(is_read & (v >= columns.first) & (v < columns.stop))):

@@ -29,6 +29,7 @@ from .blocks import Grid, locate, tile_starts
 from .compiler import traced_routine
 from .copy import Axes, offset
 from .finish import Finish
+from .interrupts import checkpoint
 from .launch import MEMO_BYTES, Task
 from .memory import any_lane, load, opaque, store
 from .pack import first_panel
@@ -222,6 +223,7 @@ def winograd(task: Any, size: int, down: Filtering, across: Filtering) -> None:
                 to.value += inputs * size
 
     for output in loop(0, block.outputs, weights.width):
+        checkpoint(task.watch)
         panel = at.groups * job.panels + (at.outputs + output) // weights.width
         multiply(first_panel(task.weights) + weights.start + panel * count * weights.product_bytes)
         biases = first_panel(task.weights) + (panel + 1) * weights.packed_panel_bytes
