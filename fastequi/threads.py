@@ -2,21 +2,33 @@
 
 import contextlib
 import functools
+import importlib
+import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from pathlib import Path
 from threading import Lock
 from time import perf_counter
 from typing import Any
 
 import numba
 
-from .kernels.cpu import launch
+from . import forks
+from .kernels.cpu import compiler, launch
 from .options import integer
 
-count: int = numba.config.NUMBA_NUM_THREADS
+
+def _first_count() -> int:
+    most: int = numba.config.NUMBA_NUM_THREADS
+    try:
+        asked = int(os.environ["OMP_NUM_THREADS"].split(",")[0])  # the rest are for nested regions
+    except (KeyError, ValueError):
+        return most
+    return asked if 0 < asked < most and "NUMBA_NUM_THREADS" not in os.environ else most
+
+
+count = _first_count()
 
 # The least work, in cycles, that repays waking one more thread.
 _NUMBA_GRAIN, _POOL_GRAIN = 10_000, 300_000
@@ -24,7 +36,6 @@ _NUMBA_GRAIN, _POOL_GRAIN = 10_000, 300_000
 # that one thread twice did alone meanwhile then stay on the caller's for a few times as long.
 _STALL_SECONDS, _PAUSE_STALLS, _LONGEST_PAUSE = 1e-3, 4, 0.1
 _paused_until = 0.0
-_FORKED_WITHOUT_EXEC = 0x40  # in the flags of /proc/self/stat
 
 
 def set_num_threads(n: int) -> None:
@@ -34,7 +45,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that one call uses; at first Numba's `NUMBA_NUM_THREADS`."""
+    """The most threads that one call uses; at first `NUMBA_NUM_THREADS` or `OMP_NUM_THREADS`."""
     return count
 
 
@@ -51,16 +62,22 @@ def single() -> Iterator[None]:
         _is_single.reset(token)
 
 
-def _was_forked() -> bool:
-    """Whether this process is a fork, even one made before fastequi was imported."""
+def _start_layer() -> None:
+    start_method = multiprocessing.get_start_method(allow_none=True)
     try:
-        flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
-    except OSError:
-        return False
-    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+        numba.get_num_threads()
+    finally:
+        if start_method is None:  # Numba asks for it, which fixes it
+            multiprocessing.set_start_method(None, force=True)
 
 
-_forked = _was_forked()
+def _would_start_tbb() -> bool:
+    asked = str(numba.config.THREADING_LAYER).lower()
+    first = numba.config.THREADING_LAYER_PRIORITY[0] if asked == "default" else asked
+    with contextlib.suppress(ImportError):
+        if first not in ("omp", "workqueue"):
+            return bool(importlib.import_module("numba.np.ufunc.tbbpool"))
+    return False
 
 
 @functools.cache
@@ -69,9 +86,14 @@ def layer() -> str:
 
     workqueue aborts if two threads launch at once, and GNU OpenMP does not survive a fork.
     """
-    if _forked:
+    if forks.is_child:
         return "pool"
-    numba.get_num_threads()  # starts the layer
+    if _would_start_tbb():
+        with compiler.global_compiler_lock:
+            _start_layer()  # here, since only the thread that started TBB may fork
+    else:
+        # Starting OpenMP overwrites its thread's own count, which is also PyTorch's.
+        compiler.aside(_start_layer)
     name: str = numba.threading_layer()
     return "pool" if name == "workqueue" else name
 
@@ -82,8 +104,6 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def _after_fork() -> None:
-    global _forked
-    _forked = True
     layer.cache_clear()
     _pool.cache_clear()
 

@@ -1,17 +1,21 @@
-"""Living in a process: forks, Python threads, and the cache of machine code."""
+"""Living in a process: forks, threads, its state, and the cache of machine code."""
 
+import importlib.util
 import itertools
 import os
 import shutil
 import sys
 
+import numba
 import pytest
 from support import output_of, run_python, start_python
 
 import fastequi
+from fastequi import threads
 from fastequi.kernels import storage
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 # Work that is large enough for every kind of thread to share.
 THREADED = """
@@ -30,6 +34,14 @@ import numpy as np, fastequi
 print(fastequi.conv2d(np.float32([[1, 2, 3, 4]]), [[1, 1, 1]], padding_mode="circular"))
 """
 FIRST_RESULT = "[[7. 6. 9. 8.]]\n"
+IN_A_CHILD = f"""
+import os, signal
+if os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(200)  # ends a child that hangs
+fastequi.conv_transpose2d
+exec({FIRST_CALL!r})
+"""
 COUNTED_CALL = f"""
 from numba.core import event
 with event.install_recorder("numba:compile") as compiled:
@@ -64,6 +76,174 @@ exec({THREADED!r})
 print(agrees())
 """
     assert run_python(code) == "True\n"
+
+
+@needs_fork
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+import threading, fastequi
+from numba.core import event
+class Compiling(event.Listener, threading.Event):
+    on_start = on_end = lambda self, _: self.set()
+event.register("numba:compile", compiling := Compiling())
+threading.Thread(target=fastequi.conv2d, args=([[1.0]], [[1.0]])).start()
+compiling.wait()
+"""
+    assert run_python(code + IN_A_CHILD, NUMBA_CACHE_DIR=tmp_path) == FIRST_RESULT
+
+
+# Each has another thread call `linger()` while it holds a lock that the child will need.
+HOLDERS = {
+    "llvmlite": """
+def hold():
+    with llvmlite.binding.ffi.lib._lock:
+        linger()
+""",
+    "a cached property": """
+from fastequi.cpu import direct
+slow = next(item for kind in vars(direct).values() if isinstance(kind, type)
+            for item in vars(kind).values() if isinstance(item, functools.cached_property))
+def hold():
+    with getattr(slow, "lock", contextlib.nullcontext()):
+        linger()
+""",
+    "a lazy import": """
+class Slow:
+    def find_spec(self, name, *_):
+        if name == "fastequi.gradients.calls":
+            sys.meta_path.remove(self)
+            spec = importlib.machinery.PathFinder.find_spec(name, *_)
+            run = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (linger(), run(module))
+            return spec
+sys.meta_path.insert(0, Slow())
+def hold():
+    fastequi.conv_transpose2d
+""",
+}
+
+
+@needs_fork
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_fork_while_another_thread_holds_a_lock(holder):
+    code = f"""
+import contextlib, functools, importlib.machinery, sys, threading, time
+import fastequi, llvmlite.binding
+held = threading.Event()
+def linger():
+    held.set()
+    time.sleep(0.3)
+{HOLDERS[holder]}
+threading.Thread(target=hold).start()
+held.wait()
+"""
+    assert run_python(code + IN_A_CHILD) == FIRST_RESULT
+
+
+@needs_fork
+def test_forks_during_other_threads_calls(run_threaded):
+    code = """
+import multiprocessing, threading
+busy = True
+def work():
+    while busy:
+        assert agrees()
+threading.Thread(target=work).start()
+try:
+    with multiprocessing.get_context("fork").Pool(4) as pool:
+        print(all(pool.map_async(agrees, range(8)).get(200)))
+finally:
+    busy = False
+"""
+    assert run_threaded(code).endswith("True\n")  # TBB prints a notice first
+
+
+STATE = """
+import multiprocessing, os, random, signal, sys, threading, warnings
+import numpy as np
+def state():
+    torch = sys.modules.get("torch")
+    return (
+        torch and torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True),
+        [signal.getsignal(number) for number in signal.valid_signals()], dict(os.environ),
+        list(warnings.filters), np.geterr(), random.getstate(), repr(np.random.get_state()),
+        hasattr(signal, "SIG_BLOCK") and signal.pthread_sigmask(signal.SIG_BLOCK, []),
+    )
+"""
+
+
+def test_a_call_leaves_the_process_as_it_found_it():
+    code = f"""{STATE}
+import numba, fastequi
+before = state()
+exec({THREADED!r})
+assert state() == before
+multiprocessing.set_start_method("spawn")
+for count in 1, 3, 4:
+    numba.set_num_threads(count)
+    print(agrees(), numba.get_num_threads())
+"""
+    assert run_python(code, NUMBA_NUM_THREADS=4) == "True 1\nTrue 3\nTrue 4\n"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.parametrize(("imports", "count"), [("torch, fastequi", 1), ("fastequi, torch", 3)])
+def test_a_call_leaves_the_threads_of_pytorch(imports, count):
+    code = f"""
+import {imports}
+torch.set_num_threads({count})
+torch.get_num_threads()  # only the first use on a thread applies the count
+exec({THREADED!r})
+print(torch.get_num_threads())
+"""
+    assert run_python(code, NUMBA_NUM_THREADS=2) == f"{count}\n"
+
+
+@on_linux
+def test_a_call_starts_no_more_threads_than_the_count():
+    code = f"""
+import os, fastequi
+before = len(os.listdir("/proc/self/task"))
+exec({THREADED!r})
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+    limits = {"NUMBA_NUM_THREADS": 8, "OPENBLAS_NUM_THREADS": 1}
+    layers = {"NUMBA_THREADING_LAYER_PRIORITY": "omp tbb workqueue"}
+    assert int(run_python(code, **limits, **layers)) <= 2  # the compiler's may still be ending
+
+
+@pytest.mark.parametrize(
+    ("openmp", "own", "count"),
+    [("1", None, 1), (" 3, 2", None, 3), ("1", "8", 8), ("64", None, 8), (None, None, 8)]
+    + [(nonsense, None, 8) for nonsense in ("", "0", "-2", "many", "1.5", ",")],
+)
+def test_the_first_thread_count(monkeypatch, openmp, own, count):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 8)
+    given = {"OMP_NUM_THREADS": openmp, "NUMBA_NUM_THREADS": own}
+    monkeypatch.setattr(os, "environ", {k: v for k, v in given.items() if v is not None})
+    assert threads._first_count() == count
+
+
+def test_a_worker_with_one_thread_and_a_long_name(tmp_path):
+    # Linux names the process after the script, and cuts the name at 15 bytes.
+    script = tmp_path / "обработка.py"
+    script.write_text(f"#!{sys.executable}\nimport fastequi\nprint(fastequi.get_num_threads())")
+    script.chmod(0o755)
+    code = f"import os; os.execv({str(script)!r}, ['script'])"
+    arguments = ("-c", code) if sys.platform == "linux" else (script,)
+    assert output_of(start_python(*arguments, OMP_NUM_THREADS=1, NUMBA_NUM_THREADS=None)) == "1\n"
+
+
+def test_with_the_jit_disabled(tmp_path):
+    code = """
+import hashlib, inspect, numba
+step = numba.njit(lambda plan, x, out: plan(x, out))
+mirrored = fastequi.conv2d(x, weight, padding_mode="reflect")
+planned = step(layer.plan(x.shape, x.dtype), x, np.empty_like(expected))
+print(inspect.isfunction(step), hashlib.sha256(mirrored.tobytes() + planned.tobytes()).hexdigest())
+"""
+    disabled = run_python(THREADED + code, NUMBA_DISABLE_JIT=1, NUMBA_CACHE_DIR=tmp_path)
+    assert disabled == run_python(THREADED + code).replace("False", "True")
 
 
 def test_python_threads_survive_and_so_does_a_call_at_exit(run_threaded):
