@@ -10,6 +10,9 @@ from typing import NamedTuple
 PARTIAL_TAPS = 128
 SMALL_AREA = 256
 THINNEST_LARGE_SIDE = 8
+# A transform spreads each value's rounding error over its tile. So from this magnitude on, where
+# files keep their fill values, every algorithm sums a value's windows directly.
+HUGE = 1e30
 
 
 class Partial(NamedTuple):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import MODES, assert_same, in_layout, noise
 
-from fastequi import Conv2d, conv2d, reference
+from fastequi import Conv2d, conv2d, conv2d_weight_grad, conv_transpose2d, reference
 
 BOUNDS = {4: 3e-5, 8: 1e-12}
 
@@ -140,3 +140,60 @@ def test_only_inexact_layers_round_by_position(rng):
     x, weight = noise(rng, (1, 64, 56, 56)), noise(rng, (64, 64, 3, 3))
     assert "Winograd" in algorithm(Conv2d(weight, exact=False), x)
     assert "Winograd" not in str(Conv2d(weight).plan(x.shape, x.dtype))
+
+
+def _assert_outside_windows_unharmed(y, expected, touched):
+    assert touched.any() and not touched.all()
+    bound = 20 * BOUNDS[y.itemsize]
+    np.testing.assert_allclose(y[~touched], expected[~touched], 0, bound)
+    np.testing.assert_allclose(y[touched], expected[touched], 0, bound * abs(expected).max())
+
+
+HUGE = [("f4", 9.97e36), ("f4", -1.1e30), ("f8", 1.1e30), ("f8", -1e300)]
+
+
+@pytest.mark.parametrize(("dtype", "value"), HUGE)
+@pytest.mark.parametrize("kind", _KINDS)
+def test_huge_values_stay_in_their_windows(each_algorithm, rng, kind, dtype, value):
+    weight, used = _KINDS[kind](rng, 1) / 10, ""
+    if kind == "separable":  # in float64 too
+        weight = gaussian(9)[None, None] - 0.3
+    x = noise(rng, (2, weight.shape[1], 70, 90), dtype)
+    x[0, 0, 0, 0] = x[0, -1, 30, 41] = x[1, 0, 69, 50:53] = value
+    for options in (
+        {"padding_mode": "circular"},
+        {"padding_mode": "constant", "fill": value, "stride": (1, 2)},
+    ):
+        expected = reference.conv2d(x, weight, **options)
+        marks = options | {"fill": int("fill" in options)}
+        touched = reference.conv2d(x == value, np.ones(weight.shape), **marks) > 0
+        for _, layer in each_algorithm(x, weight, exact=False, **options):
+            used += algorithm(layer, x)
+            _assert_outside_windows_unharmed(layer(x), expected, touched)
+    assert kind in used
+
+
+@pytest.mark.parametrize(("dtype", "value"), HUGE)
+@pytest.mark.parametrize(
+    ("weight_shape", "stride"), [((32, 32, 3, 3), 1), ((32, 32, 6, 6), 2), ((1, 1, 31, 31), 1)]
+)
+def test_huge_values_stay_in_their_windows_in_a_transpose(rng, weight_shape, stride, dtype, value):
+    weight, y = noise(rng, weight_shape) / 20, noise(rng, (1, weight_shape[0], 90, 90), dtype)
+    y[0, -1, 5, 41] = value
+    options = {"stride": stride, "padding_mode": "reflect"}
+    expected = conv_transpose2d(y, weight, **options)
+    touched = conv_transpose2d(y == value, np.ones(weight_shape), **options) > 0
+    for result in (
+        conv_transpose2d(y, weight, exact=False, **options),
+        Conv2d(weight, exact=False, **options).adjoint(y),
+    ):
+        _assert_outside_windows_unharmed(result, expected, touched)
+
+
+@pytest.mark.parametrize(("dtype", "value"), HUGE)
+def test_a_huge_value_reaches_only_the_weights_that_meet_it(rng, dtype, value):
+    x, grad = noise(rng, (230, 230), dtype), noise(rng, (200, 200), dtype) / 200
+    x[3, 5] = value
+    result = conv2d_weight_grad(x, (31, 31), grad, exact=False)
+    touched = reference.conv2d(x == value, np.ones(grad.shape)) > 0
+    _assert_outside_windows_unharmed(result, reference.conv2d(x, grad), touched)

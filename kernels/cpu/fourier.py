@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..summation import HUGE
 from ..trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, total, when
 from . import target
 from .compiler import traced_routine
@@ -182,7 +183,7 @@ def _turn(
 
 @traced_routine(Plane)
 def transform_columns(plane: Any, size: int) -> None:
-    """The first half of a real plane's transform. NaN and infinity count as zero."""
+    """The first half of a real plane's transform. NaN and huge values count as zero."""
     real, lanes, tile = FLOATS[size], target.lanes(size), load_record(plane.tile, Tile)
     zero, half = constant(0, real, lanes), tile.down.points
     squares, poison = [Cell(zero), Cell(zero)], [Cell(zero), Cell(zero)]
@@ -192,8 +193,9 @@ def transform_columns(plane: Any, size: int) -> None:
                 count = select(at < plane.rows, plane.columns - column, 0)
                 source = plane.source + minimum(at, plane.rows - 1) * plane.pitch + column * size
                 values = load(source, real, lanes, count)
-                poison[part].value = fma(values, zero, poison[part].value)
-                values = select(abs(values) < math.inf, values, zero)
+                is_ordinary = abs(values) < HUGE
+                poison[part].value = select(is_ordinary, poison[part].value, math.nan)
+                values = select(is_ordinary, values, zero)
                 squares[part].value = fma(values, values, squares[part].value)
                 store(plane.strip + row * POINT_BYTES + part * VECTOR_BYTES, values)
         with when(column < plane.columns):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from ..summation import HUGE
 from ..trace import (
     FLOATS,
     I64,
@@ -32,7 +33,7 @@ from .records import call_routine, load_record, size_of, store_record
 from .tiles import COLUMN_ROWS, Operands, Site, Sweep
 
 PENDING = -1  # the bits of a sum that is still to be made
-_FIELD = 21  # bits for each of a window's counts: not zero, infinite, NaN
+_FIELD = 21  # bits for each of a window's counts: not zero, huge, NaN
 LARGEST_AREA = (1 << _FIELD) - 1
 _VECTORS = 2  # of kernel columns that one pixel's sum works on at once
 _PIXELS = target.REGISTERS // 4  # that share each load of weights
@@ -51,8 +52,8 @@ class Unsettled(NamedTuple):
     rows: int
     columns: int
     pending: int  # how many sums hold PENDING
-    x_is_finite: int
-    weights_are_finite: int
+    x_is_ordinary: int  # with nothing huge, and no NaN
+    weights_are_ordinary: int
     work: int  # see `work_bytes`
     tile: int  # a column tile for the kernel's height
     one_tap: int  # the address of a tap with no offsets
@@ -110,7 +111,7 @@ class _Block:
 
 
 def _by_window(b: _Block) -> Value:
-    """Settle the windows of zeros and those with a NaN, unsettle those with an infinity.
+    """Settle the windows of zeros and those with a NaN, unsettle those with a huge value.
 
     Returns how many sums are then pending.
     """
@@ -122,7 +123,7 @@ def _by_window(b: _Block) -> Value:
             counts = Cell(constant(0, I64, lanes))
             for channel in loop(0, job.inputs):
                 values = b.vector(b.x(channel, row, column))
-                kinds = ~values.equals(0), abs(values).equals(math.inf), ~values.equals(values)
+                kinds = ~values.equals(0), abs(values) >= HUGE, ~values.equals(values)
                 for field, kind in enumerate(kinds):
                     counts.value |= kind.cast("zext", I64) << field * _FIELD
             store(
@@ -292,9 +293,9 @@ def settle(job: Any, size: int) -> None:
     b, pending, is_sparse = _Block(job, size), Cell(job.pending), Cell(constant(0).equals(1))
     cells = b.x_rows * b.x_columns
     # Looking for zeros costs about as much as 20 taps for each cell. With a weight that is not
-    # finite every sum is pending, and zeros do count.
-    looks = (job.x_is_finite.equals(0) | (job.pending * b.area > 20 * cells)) & (
-        job.weights_are_finite > 0
+    # ordinary every sum is pending, and zeros do count.
+    looks = (job.x_is_ordinary.equals(0) | (job.pending * b.area > 20 * cells)) & (
+        job.weights_are_ordinary > 0
     )
     with when(looks):
         pending.value = _by_window(b)

@@ -1,8 +1,8 @@
 """Convolve one block through its spectrum, by overlap and save.
 
 To stay exact, an output is kept only if every value within the error bound rounds to the same
-float32. The others, and those whose window is not finite, are settled by the direct sum.
-docs/algorithms.md derives the bound.
+float32. The others, and those whose window holds a huge value or a NaN, are settled by the direct
+sum. docs/algorithms.md derives the bound.
 """
 
 import math

@@ -62,7 +62,7 @@ class WeightSpectral(NamedTuple):
 
 @traced_routine(Task)
 def weight_spectral(task: Any) -> None:
-    """A sum that rounding may have spoilt, or that met a NaN or an infinity, comes out as NaN."""
+    """A sum that rounding may have spoilt, or that met a NaN or a huge value, comes out as NaN."""
     job = load_record(task.details, WeightSpectral)
     tile, whole, (at, _) = (
         load_record(job.tile, Tile),

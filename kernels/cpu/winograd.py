@@ -1,14 +1,15 @@
 """Winograd's algorithm on one block: transform, multiply and transform back while it is in cache.
 
 A strided or long kernel is cut into *pieces*, short kernels that count as further input channels.
-With dilation, a tile's outputs lie `spacing` apart. A block with a result that is not finite is
-done again by the direct sum, which keeps NaN and infinity inside their windows.
+With dilation, a tile's outputs lie `spacing` apart. A block with a huge input, or a result that is
+not finite, is done again by the direct sum, which keeps such values inside their windows.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..minimal_filtering import Filtering, matrices, transform
+from ..summation import HUGE
 from ..trace import (
     F64,
     FLOATS,
@@ -27,7 +28,7 @@ from . import target
 from .ahead import Ahead, start_streams
 from .blocks import Grid, locate, tile_starts
 from .compiler import traced_routine
-from .copy import Axes, offset
+from .copy import Axes, offset, vectors
 from .finish import Finish
 from .interrupts import checkpoint
 from .launch import MEMO_BYTES, Task
@@ -121,9 +122,26 @@ def transform_weights(task: Any, size: int, down: Filtering, across: Filtering) 
                 one(packed + channel * job.area * row_bytes + at, piece, to)
 
 
+def _reach(walk: Any, outputs: Value) -> Value:
+    return (outputs - 1) * walk.stride + walk.span
+
+
+def _holds_huge(job: Any, staged: Value, block: Any, size: int) -> Value:
+    real, lanes = FLOATS[size], target.lanes(size)
+    found = Cell(constant(0, real, lanes).bits())
+    for image in loop(0, block.images):
+        for row in loop(0, _reach(job.rows, block.rows)):
+            for column in loop(0, _reach(job.columns, block.columns)):
+                pixel = staged + offset((image, 0, row, column), job.staged)
+                for channel, count in vectors(job.weights.inputs, lanes):
+                    values = load(pixel + channel * size, real, lanes, count)
+                    found.value |= (abs(values) >= HUGE).cast("sext", found.value.element)
+    return any_lane(found.value)
+
+
 def _cells(walk: Any, start: Value, outputs: Value, count: int, pitch: Value) -> Iterator[Any]:
     """For each piece, the offsets of a tile's inputs. Those past the block repeat its last."""
-    last = (outputs - 1) * walk.stride + walk.span - 1
+    last = _reach(walk, outputs) - 1
     for piece in loop(0, walk.piece_count):
         first = load_record(walk.pieces, int, piece) + start * walk.stride
         yield [minimum(first + i * walk.spacing * walk.stride, last) * pitch for i in range(count)]
@@ -210,6 +228,7 @@ def winograd(task: Any, size: int, down: Filtering, across: Filtering) -> None:
         job.stage,
         Stage(job.staging, task.x, staged, first_input, shape._replace(channels=inputs), 0),
     )
+    has_huge = _holds_huge(job, staged, block, size)
     start_streams(job.ahead, job.grid, task, at, streams)
     for image, row, column in tiles():
         to = Cell(transformed + number.value * job.tile_steps.x)
@@ -234,7 +253,7 @@ def winograd(task: Any, size: int, down: Filtering, across: Filtering) -> None:
                 source = products + number.value * job.tile_steps.out + lane * size
                 transform_output(source, bias, (image, output + lane, row, column), channels - lane)
 
-    for redo in branches(any_lane(nonfinite.value.bits())):
+    for redo in branches(has_huge | any_lane(nonfinite.value.bits())):
         if redo:
             store_record(task.scratch - MEMO_BYTES, 0)
             call_routine(job.direct, task._replace(details=job.direct_details))
