@@ -6,7 +6,7 @@ Every public function crosses the boundary in the same way, with no copy:
         ...                                # Dask arrays belong to `chunked`
     x, origin = accept("x", x, stream)     # a NumPy array, or a `DeviceArray` if x is on a GPU
     weight = as_array("weight", weight)    # always NumPy's; `as_operand` leaves it where it is
-    y = origin.empty(shape, dtype)         # or `origin.writable(out)`, and then return `out`
+    y = origin.empty(shape, dtype)         # or `accept_out(out, origin)`, and then return `out`
     ...                                    # fill `y`, minding its strides
     return origin.wrap(y)
 
@@ -24,11 +24,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .aliasing import may_alias, reach
 from .dtypes import DType
+from .meaning import bare, is_chunked, libraries, may_carry, refuse_loading, refuse_meaning
 from .problem import Spec
 
 Array: TypeAlias = NDArray[Any]
-_SCALARS = float, int, complex, np.generic, str
 
 
 class DeviceArray:
@@ -74,15 +75,8 @@ class DeviceArray:
 
     def bounds(self) -> tuple[int, int]:
         """The address of its first byte, and that after its last."""
-        low, high = _reach(self.shape, self.strides)
+        low, high = reach(self.shape, self.strides)
         return self.address + low, self.address + high + self.dtype.itemsize
-
-
-@functools.lru_cache(256)
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
-    """The offsets of the lowest and of the highest element."""
-    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size]
-    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
 
 
 @functools.lru_cache(256)
@@ -110,9 +104,8 @@ class Origin:
 
     def view(self, name: str, value: Any) -> Any:
         items, shape = _unnested(value)
-        _refuse_masked(name, items)
         try:
-            array = np.asarray(items)
+            array = bare(name, items)
             return array.reshape(shape + array.shape[1:]) if len(shape) > 1 else array
         except ValueError as error:
             reason = "its lists differ in length or depth" if len(shape) > 1 else error
@@ -180,23 +173,14 @@ def stream_handle(stream: Any) -> int:
     return handle
 
 
-@functools.cache
-def _libraries(kind: type) -> frozenset[str]:
-    """Known by name, so that no library is imported before its arrays turn up."""
-    return frozenset(str(base.__module__).partition(".")[0] for base in kind.__mro__)
-
-
-def is_chunked(value: Any) -> bool:
-    return "dask" in _libraries(type(value))  # type: ignore[arg-type]
-
-
 _MODULES = {"torch": "pytorch", "jax": "jax", "jaxlib": "jax", "cupy": "cupy"}
 
 
 @functools.cache
 def _finder(kind: Any) -> Callable[[str, Any], Origin]:
-    for library in _libraries(kind) & _MODULES.keys():
-        return _import(_MODULES[library])
+    for library in libraries(kind) & _MODULES.keys():
+        find = _import(_MODULES[library])
+        return functools.partial(_unless_it_carries, find) if may_carry(kind) else find
     is_numbas = hasattr(kind, "__cuda_ndarray__")
     return _import("interface") if is_numbas else _by_interface
 
@@ -206,9 +190,14 @@ def _import(module: str) -> Callable[[str, Any], Origin]:
     return importlib.import_module(f".libraries.{module}", __package__).origin_of
 
 
+def _unless_it_carries(find: Callable[[str, Any], Origin], name: str, value: Any) -> Origin:
+    refuse_meaning(name, value)
+    return find(name, value)
+
+
 def _by_interface(name: str, value: Any) -> Origin:
     is_on_gpu = hasattr(value, "__cuda_array_interface__")
-    return _import("interface")(name, value) if is_on_gpu else NUMPY
+    return _unless_it_carries(_import("interface"), name, value) if is_on_gpu else NUMPY
 
 
 def origin_of(name: str, value: Any) -> Origin:
@@ -220,13 +209,24 @@ def accept(name: str, value: Any, stream: Any = None) -> tuple[Any, Origin]:
     if type(value) is np.ndarray and stream is None:
         return value, NUMPY
     origin = origin_of(name, value)
-    if origin is NUMPY and is_chunked(value):
-        raise TypeError(f"{name} is a Dask array, which this call does not take; use .compute()")
+    if origin is NUMPY and not isinstance(value, (np.ndarray, list)):
+        if is_chunked(value):
+            raise TypeError(
+                f"{name} is a Dask array, which this call does not take; use .compute()"
+            )
+        refuse_loading(name, value)
     if stream is not None:
         origin = copy.copy(origin) if origin.device is None else origin  # host origins are shared
         origin.stream, origin.stream_owner = stream_handle(stream), stream
     array = origin.view(name, value)
     return (array if origin.device is None else _aligned(name, array)), origin
+
+
+def accept_out(out: Any, origin: Origin) -> Any:
+    """A view of the caller's `out`, which must be the same kind of array as x."""
+    if type(out) is not np.ndarray and may_carry(type(out)):  # type: ignore[arg-type]
+        refuse_meaning("out", out)
+    return origin.writable(out)
 
 
 def as_operand(name: str, value: Any) -> Any:
@@ -250,7 +250,7 @@ def on_cpu(array: Any) -> Array:
 
 
 def _unnested(value: Any) -> tuple[Any, tuple[int, ...]]:
-    """Join lists of equal length, which NumPy and `_refuse_masked` would visit one by one."""
+    """Join lists of equal length, which `bare` would visit one by one."""
     if type(value) is not list:
         return value, ()
     shape: tuple[int, ...] = (len(value),)
@@ -262,22 +262,11 @@ def _unnested(value: Any) -> tuple[Any, tuple[int, ...]]:
     return value, shape
 
 
-def _refuse_masked(name: str, value: Any) -> None:
-    if isinstance(value, (list, tuple)):
-        for item in value if value and not isinstance(value[0], _SCALARS) else ():
-            _refuse_masked(name, item)
-    elif isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise TypeError(
-            f"{name} is a masked array, whose mask would be ignored. For missing pixels use "
-            "conv(where(ok, x, 0)) / conv(ok); see 'Missing pixels' in docs/reference.md"
-        )
-
-
 def check_writable(out: Any) -> None:
     if type(out) is not np.ndarray:
         if not isinstance(out, np.ndarray):
             raise wrong_out(NUMPY, out)
-        _refuse_masked("out", out)
+        refuse_meaning("out", out)
     if not out.flags.writeable:
         raise ValueError("out is read-only; pass a writable array")
 
@@ -291,14 +280,20 @@ def spec(array: Any) -> Spec:
 
 
 def overlap(x: Any, out: Any) -> bool:
-    """Whether the two may share memory. Arrays that own theirs are much quicker to tell apart."""
+    """Whether writing to `out` may change `x`."""
+    if type(x) is DeviceArray or type(out) is DeviceArray:
+        return share_addresses(x, out)
+    if x.flags.owndata and out.flags.owndata:  # much the quickest to tell
+        return x is out
+    return may_alias(x, out)
+
+
+def share_addresses(x: Any, out: Any) -> bool:
     if type(x) is DeviceArray or type(out) is DeviceArray:
         if type(x) is not type(out):
             return False
         first, second = x.bounds(), out.bounds()
         return bool(first[0] < second[1] and second[0] < first[1])
-    if x.flags.owndata and out.flags.owndata:
-        return x is out
     return np.may_share_memory(x, out)
 
 

@@ -22,12 +22,13 @@ except ImportError as error:
     raise ImportError("Dask arrays need a recent Dask: pip install 'fastequi[dask]'") from error
 
 from . import threads
-from .arrays import Array, as_array, spec
+from .arrays import Array, spec
 from .dtypes import DType
 from .functional import conv2d
 from .geometry import Slide, arrangement
 from .kernels import padding
 from .layer import Conv2d
+from .meaning import refuse_meaning
 from .options import Layout
 from .problem import Spec, describe
 
@@ -85,8 +86,7 @@ def describe_input(x: Any, out: Any = None, stream: Any = None) -> Spec:
         raise TypeError("out cannot be used with a Dask array; call .store(out) on the result")
     if stream is not None:
         raise ValueError(f"stream={stream!r} cannot be used with a Dask array; leave it out")
-    if isinstance(x._meta, np.ndarray):
-        as_array("x", x._meta)
+    refuse_meaning("x", x)
     if any(map(math.isnan, x.shape)):
         raise ValueError(f"x has the unknown shape {x.shape}; call x.compute_chunk_sizes() first")
     return Spec(x.shape, x.dtype)
@@ -220,6 +220,8 @@ class _Recipe(NamedTuple):
 
 def _apply(function: Callable[[Any, Block], Any], recipe: _Recipe, *inputs: Any) -> Any:
     taken = [given[source] for given, source in zip(inputs, recipe.sources, strict=True)]
+    for piece in taken:  # a Dask array need not know what kind its chunks are
+        refuse_meaning("x", piece)
     array, shape = taken[0], tuple(map(sum, recipe.cells))
     if len(taken) > 1 or array.shape != shape:
         array = np.empty_like(array, order="C", shape=shape)

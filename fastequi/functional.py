@@ -8,7 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import threads
-from .arrays import NUMPY, DeviceArray, accept, as_operand, detached, is_chunked, on_cpu, overlap
+from .arrays import (
+    NUMPY,
+    DeviceArray,
+    accept,
+    accept_out,
+    as_operand,
+    detached,
+    is_chunked,
+    on_cpu,
+    overlap,
+)
 from .cpu.packing import view_packer
 from .dispatch import dispatch, execute
 from .layer import Conv2d
@@ -77,7 +87,7 @@ def conv2d(
     if bias is not None and type(bias) is not np.ndarray:
         bias = as_operand("bias", bias)
     if out is not None:
-        out = origin.writable(out)
+        out = accept_out(out, origin)
         if overlap(x, out):
             x = detached(x, origin)
 

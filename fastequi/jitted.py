@@ -16,11 +16,14 @@ import sys
 import threading
 import traceback
 import zlib
+from collections.abc import Iterator
+from mmap import PAGESIZE
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils, errors
 from numba.core.imputils import impl_ret_borrowed, lower_constant
@@ -37,8 +40,12 @@ from numba.np.numpy_support import as_dtype
 from .dtypes import DType
 from .kernels.cpu import compiler, launch
 from .kernels.cpu.copy import Axes
+from .kernels.cpu.memory import load, opaque, store
 from .kernels.cpu.records import Tables, load_record
-from .kernels.trace import BIT, I64, Cell, Value, constant, tracing, when
+from .kernels.trace import BIT, I64, Cell, Value, constant, loop, select, tracing, when
+
+_BYTE = ir.IntType(8)
+_MISFIT, _MAPPED_TWICE, _NO_MEMORY = range(3)  # why a plan did not run
 
 
 class _Expected(NamedTuple):
@@ -155,10 +162,15 @@ def _refuse_constant(*_: Any) -> None:
 _reasons: dict[int, tuple[list[Any], Exception]] = {}
 
 
-def _find_reason(call: list[Any], fits: bool, *arrays: tuple[Any, ...]) -> None:
+def _find_reason(call: list[Any], obstacle: int, *arrays: tuple[Any, ...]) -> None:
     """Why jitted code did not run a plan. Each array is (typestr, data, shape, strides)."""
     reason: Exception = MemoryError(launch.NO_MEMORY)
-    if not fits:
+    if obstacle == _MAPPED_TWICE:
+        reason = ValueError(
+            "out overlaps x, since both map one file or one block of shared memory; pass a copy "
+            "of x, or call the plan from Python"
+        )
+    elif obstacle == _MISFIT:
         fields = "typestr", "data", "shape", "strides"
         interfaces = (dict(zip(fields, array, strict=True), version=3) for array in arrays)
         try:
@@ -209,7 +221,33 @@ class _Given:
         return fits
 
 
-def _explain(context: Any, builder: Any, call: Any, fits: Value, *arrays: _Given) -> None:
+def _is_mapped_twice(x: _Given, out: _Given) -> Value:
+    """Whether the arrays are the same memory at two addresses, as two maps of a file are.
+
+    Then one begins within the other, at the same place in a page. So change each byte of `out`
+    that could be that beginning, see whether `x` follows, and put it back.
+    """
+    found = Cell(constant(0, BIT))
+
+    def compare(in_x: Value, in_out: Value) -> None:
+        in_x, in_out = opaque(in_x), opaque(in_out)
+        before, kept = load(in_x, _BYTE), load(in_out, _BYTE)
+        store(in_out, ~kept)
+        found.value |= load(in_x, _BYTE).differs(before)
+        store(in_out, kept)
+
+    def places(array: _Given, like: Value) -> Iterator[Value]:
+        return loop(array.start + (like - array.start & PAGESIZE - 1), array.end, PAGESIZE)
+
+    with when((x.size > 0) & (out.size > 0)):
+        for place in places(x, out.start):
+            compare(place, out.start)
+        for place in places(out, x.start):
+            compare(x.start, place)
+    return found.value
+
+
+def _explain(context: Any, builder: Any, call: Any, obstacle: Value, *arrays: _Given) -> None:
     """Call `_find_reason`, from any thread."""
     api = context.get_python_api(builder)
 
@@ -232,7 +270,7 @@ def _explain(context: Any, builder: Any, call: Any, fits: Value, *arrays: _Given
     gil = api.gil_ensure()
     api.err_clear()  # what an earlier prange loop left on the calling thread
     api.incref(call)
-    arguments = tuple_of(call, api.bool_from_bool(fits.ir), *map(described, arrays))
+    arguments = tuple_of(call, api.long_from_longlong(obstacle.ir), *map(described, arrays))
     function = api.unserialize(api.serialize_object(_find_reason))
     for reference in api.call(function, arguments), function, arguments:
         api.decref(reference)
@@ -251,10 +289,12 @@ def _lower_call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         planned = load_record(Value(plan.record), _Record)
         apart = (x.end <= out.start) | (out.end <= x.start) | out.size.equals(0)
         fits = x.fits(planned.x) & out.fits(planned.out) & apart & int(out.is_writable)
-        is_done = Cell(constant(0, BIT))
+        is_done, obstacle = Cell(constant(0, BIT)), Cell(constant(_MISFIT))
         with when(fits):
+            obstacle.value = select(_is_mapped_twice(x, out), _MAPPED_TWICE, _NO_MEMORY)
+        with when(obstacle.value.equals(_NO_MEMORY)):  # all that can still stop it
             is_done.value = launch.run_here(planned.job, x.start, planned.weights, out.start)
         with cgutils.if_unlikely(builder, (~is_done.value).ir):
-            _explain(context, builder, plan.call, fits, x, out)
+            _explain(context, builder, plan.call, obstacle.value, x, out)
             context.compile_internal(builder, _refuse, types.void(), [])
     return impl_ret_borrowed(context, builder, signature.return_type, values[2])

@@ -8,10 +8,22 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numba.extending import typeof_impl
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import dtypes, low_rank, threads
-from .arrays import NUMPY, Array, Origin, accept, as_array, detached, is_chunked, overlap, spec
+from .arrays import (
+    NUMPY,
+    Array,
+    Origin,
+    accept,
+    accept_out,
+    as_array,
+    detached,
+    is_chunked,
+    overlap,
+    spec,
+)
 from .dispatch import dispatch, execute
 from .options import ActivationLike, ModeLike, PaddingLike, PairLike, integer, parse_options
 from .plan import Plan
@@ -109,7 +121,7 @@ class Conv2d:
             plan = self._plans.get(key) or self._plan(key, spec(x), None, origin)
             y = origin.empty(plan.out_shape, plan.out_dtype)
         else:
-            y = origin.writable(out)
+            y = accept_out(out, origin)
             x = detached(x, origin) if overlap(x, y) else x
             key = x.shape, x.dtype, x.strides, threads.count, origin.device
             key += y.shape, y.dtype, y.strides
@@ -181,6 +193,15 @@ class Conv2d:
         changed = [f"{k}={v!r}" for k, v in self._arguments().items() if str(v) != str(defaults[k])]
         bias = [] if self._bias is None else [f"bias of shape {self._bias.shape}"]
         return f"Conv2d({', '.join([f'weight of shape {self._weight.shape}', *bias, *changed])})"
+
+
+@typeof_impl.register(Conv2d)
+def _refuse_in_jitted_code(*_: Any) -> None:
+    """Numba gives a `ValueError` from here as its reason for not taking an argument or a global."""
+    raise ValueError(
+        "a Conv2d cannot be called in jitted code; pass layer.plan(x.shape, x.dtype) as an "
+        "argument, and call that as plan(x, out)"
+    )
 
 
 _ARGUMENTS = frozenset(inspect.signature(Conv2d).parameters)

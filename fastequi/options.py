@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from . import dtypes
 from .kernels.activations import ACTIVATIONS
+from .meaning import bare
 
 Pair: TypeAlias = tuple[int, int]
 PairLike: TypeAlias = int | np.integer[Any] | Sequence[int]
@@ -140,7 +141,7 @@ def _padding(value: Any, modes: tuple[str, str]) -> str | tuple[Pair, Pair]:
 
 def _number(name: str, value: Any, kinds: str) -> Any:
     try:
-        array = np.asarray(float(value) if type(value) is int else value)
+        array = bare(name, float(value) if type(value) is int else value)
     except OverflowError:
         raise ValueError(
             f"{name} must fit in a float64, got about 2**{value.bit_length()}"

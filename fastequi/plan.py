@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import jitted
-from .arrays import accept, c_strides, overlap
+from .arrays import accept, accept_out, c_strides, overlap, share_addresses
 from .dispatch import execute
 from .kernels.cpu.records import Tables
 from .problem import Spec
@@ -37,7 +37,7 @@ class Plan:
         ):
             return self._call_checked(x, out)
         if x is out or not (x.flags.owndata and out.flags.owndata):
-            _check_apart(x, out)
+            x = _apart(x, out)
         self._run(x, self._prepared, out)
         return out
 
@@ -45,15 +45,14 @@ class Plan:
         if isinstance(x, list | tuple):
             raise TypeError(f"x must be an array for a plan, got {type(x).__name__}")
         x, origin = accept("x", x)
-        schedule, y = self._schedule, origin.writable(out)
+        schedule, y = self._schedule, accept_out(out, origin)
         if origin.device is not None and not (
             schedule.on_gpu or schedule.problem.options.device == "cpu"
         ):
             raise ValueError("x is on a GPU, but this plan is for the CPU; use device='cuda'")
         _check_planned("x", x, self.x_shape, self.x_dtype)
         _check_planned("out", y, self.out_shape, self.out_dtype)
-        _check_apart(x, y)
-        execute(schedule, x, self._prepared, y, origin)
+        execute(schedule, _apart(x, y), self._prepared, y, origin)
         return out
 
     @functools.cached_property
@@ -96,6 +95,9 @@ def _check_planned(name: str, array: Any, shape: tuple[int, ...], dtype: np.dtyp
         raise ValueError(f"{name} must be C-contiguous for a plan; the layer takes any strides")
 
 
-def _check_apart(x: Any, out: Any) -> None:
-    if overlap(x, out):
+def _apart(x: Any, out: Any) -> Any:
+    if not overlap(x, out):
+        return x
+    if share_addresses(x, out):
         raise ValueError("out overlaps x; a plan needs separate arrays, or call the layer")
+    return x.copy()  # the two may be maps of one file, which is no sure reason to refuse

@@ -117,6 +117,11 @@ def check_weights(weight: Spec, bias: Spec | None, options: Options) -> None:
             f"got {weight.shape}"
         )
     if bias is not None:
+        if bias.dtype.kind == "U":
+            raise TypeError(
+                "bias has type str: it is the argument after the weight, as in PyTorch. Pass a "
+                "padding by name, as in padding='same' or padding_mode='reflect'"
+            )
         dtypes.check("bias", bias.dtype)
         if len(bias.shape) > 1:
             raise ValueError(
@@ -161,10 +166,12 @@ def describe(
         groups = image.channels
         _check_bias(bias, groups)
     elif image.channels != expected:
+        fitting, rest = divmod(image.channels, weight.shape[1])
+        hint = "" if rest or weight.shape[0] % fitting else f"; groups={fitting} would fit"
         raise ValueError(
             f"x of shape {x.shape} has {image.channels} channels in layout "
             f"{options.layout or 'NCHW'}, but weight of shape {weight.shape} with "
-            f"groups={groups} needs {expected}"
+            f"groups={groups} needs {expected}{hint}"
         )
 
     dtypes.check("x", x.dtype)

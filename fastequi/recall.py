@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import numpy as np
+
 CACHED_PLANS = 256
 Result = TypeVar("Result")
 
@@ -12,11 +14,14 @@ def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..
     """`function` behind a cache that tells equal values of different types apart.
 
     (2.0, 2) equals (2, 2), but is no stride. The first `trusted` arguments are the library's own,
-    so their items' types are not compared. Unhashable arguments go straight to `function`.
+    so their items' types are not compared. Unhashable arguments go straight to `function`, and so
+    do tensors, whose hash stays the same when they are changed in place.
     """
 
     @lru_cache(CACHED_PLANS, typed=True)
     def cached(*arguments: Any) -> tuple[Result, list[tuple[int, Any]]]:
+        if _holds_an_array(arguments[trusted:]):
+            raise TypeError
         given = enumerate(arguments[trusted:], trusted)
         return function(*arguments), [item for item in given if type(item[1]) is tuple]
 
@@ -34,6 +39,12 @@ def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..
         return function(*arguments)
 
     return recall
+
+
+def _holds_an_array(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_an_array, value))
+    return hasattr(type(value), "__array__") and not isinstance(value, np.generic)
 
 
 def _same_types(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:

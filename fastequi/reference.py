@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from . import dtypes
 from .arrays import Array, as_array, check_writable, spec
 from .geometry import Slide
+from .meaning import refuse_loading
 from .options import PaddingLike, PairLike, parse_options
 from .problem import describe
 
@@ -29,6 +30,7 @@ def conv2d(
     **keywords: Any,
 ) -> Any:
     """`fastequi.conv2d` by `numpy.pad` and a float64 sum over the taps, always on the CPU."""
+    refuse_loading("x", x)
     x, weight = as_array("x", x), as_array("weight", weight)
     bias = None if bias is None else as_array("bias", bias)
     options = parse_options(stride, padding, dilation, groups, **keywords)

@@ -2,8 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
-from support import TESTS
+from support import TESTS, noise
+
+from fastequi import reference
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,6 +18,7 @@ def run_examples(text):
     assert blocks
     for block in blocks:
         exec(block, scope)
+    return scope
 
 
 @pytest.mark.parametrize(
@@ -38,6 +42,50 @@ def test_porting_recipes(heading, library):
     start, *sections = (ROOT / "docs" / "porting.md").read_text("utf-8").split("\n## ")
     (section,) = (text for text in sections if text.startswith(heading + "\n"))
     run_examples(start + section)
+
+
+def recipes_of(page):
+    return run_examples((ROOT / "docs" / page).read_text("utf-8"))
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("masks", [True, False])
+def test_the_recipe_for_missing_pixels(rng, masks, exact):
+    image, kernel = rng.random((150, 200)), rng.uniform(0.5, 1, (17, 17))
+    ok = rng.random(image.shape) > 0.2
+    ok[40:80, 50:100] = False
+    given = (
+        np.ma.array(np.where(ok, image, 1e6), mask=~ok) if masks else np.where(ok, image, np.nan)
+    )
+    total, weight = (reference.conv2d(a, kernel, padding="same") for a in (image * ok, 1.0 * ok))
+    expected = total / np.where(weight == 0, np.nan, weight)
+    assert np.isnan(expected).any()
+    smoothed = recipes_of("reference.md")["smooth"](given, kernel, exact)
+    np.testing.assert_allclose(smoothed, expected, 0, 1e-13 if exact else 1e-12)
+
+
+def test_the_jax_recipe_under_every_transformation(rng):
+    jax = pytest.importorskip("jax")
+    pytest.importorskip("torch")  # for the page's other example
+    ours = recipes_of("arrays.md")["jax_conv2d"](stride=2, padding=1)
+    xs, ws = noise(rng, (3, 2, 3, 10, 9)), noise(rng, (3, 4, 3, 3, 3))
+
+    def theirs(x, w):
+        return jax.lax.conv_general_dilated(x, w, (2, 2), [(1, 1)] * 2)
+
+    def results(conv):
+        gradients = jax.grad(lambda x, w: jax.numpy.sin(conv(x, w)).sum(), (0, 1))
+        return jax.tree.leaves(
+            [
+                jax.jit(conv)(xs[0], ws[0]),
+                jax.vmap(conv)(xs, ws),
+                gradients(xs[0], ws[0]),
+                jax.jit(jax.vmap(gradients, (0, None)))(xs, ws[0]),
+            ]
+        )
+
+    for result, expected in zip(results(ours), results(theirs), strict=True):
+        np.testing.assert_allclose(result, expected, 0, 1e-4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -236,3 +236,25 @@ def test_a_cached_function_serves_another_process_and_plan(tmp_path):
             [sys.executable, script, str(size)], env=os.environ | variables, text=True, timeout=120
         )
         assert printed.startswith(f"{hits} x must have the planned shape ({size}, {size})")
+
+
+@pytest.mark.parametrize(("x_row", "out_row"), [(0, 0), (3, 70), (99, 1), (0, 99)])
+def test_two_maps_of_one_file_are_refused(tmp_path, x_row, out_row):
+    def mapped(mode, row):
+        return np.memmap(tmp_path / "x", "f4", mode, row * 50 * 4, (100, 50))
+
+    values, plan = noise(300, 50), LAYER.plan((100, 50), "f4")
+    values.tofile(tmp_path / "x")
+    with pytest.raises(ValueError, match="both map one file"):
+        call(plan, mapped("r", x_row), mapped("r+", out_row))
+    assert np.array_equal(np.fromfile(tmp_path / "x", "f4"), values.ravel())
+    y = call(plan, mapped("r", x_row), mapped("r+", x_row + 100))
+    assert np.array_equal(y, LAYER(values[x_row:][:100]))
+
+
+def test_a_layer_is_pointed_to_its_plan():
+    x = noise(6, 7)
+    with pytest.raises(TypingError, match=r"layer\.plan\(x\.shape"):
+        call(LAYER, x, x.copy())
+    with pytest.raises(TypingError, match=r"layer\.plan\(x\.shape"):
+        njit(lambda x: LAYER(x))(x)

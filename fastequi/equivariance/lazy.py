@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import chunked, geometry, threads
 from ..arrays import Array
+from ..meaning import refuse_meaning
 from ..options import Options, Pair
 from ..problem import Problem
 from . import lazy_planes, operations
@@ -45,7 +46,14 @@ def _own_axes(y: Any, rank: int, layout: Any) -> Any:
 
 def _whole_samples(x: Any, layout: Any) -> Any:
     x = _four_axes(x, layout)
-    return x if x.numblocks[1:] == (1, 1, 1) else x.rechunk(("auto", -1, -1, -1))
+    if x.numblocks[1:] == (1, 1, 1):
+        return x
+    return x.map_blocks(_checked_chunk, meta=x._meta).rechunk(("auto", -1, -1, -1))
+
+
+def _checked_chunk(chunk: Any) -> Any:
+    refuse_meaning("x", chunk)  # joining it to others may drop what it carries
+    return chunk
 
 
 def apply(describer: Describer, x: Any, arguments: Any, shift: Array) -> Any:

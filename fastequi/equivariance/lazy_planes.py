@@ -14,7 +14,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from .. import geometry, threads
-from ..arrays import NUMPY, Array
+from ..arrays import NUMPY, Array, as_array
 from ..cpu.planes import PlaneJobs, merged
 from ..dtypes import DType
 from ..kernels.cpu.plane_sweep import WORDS
@@ -110,7 +110,7 @@ def _job(stage: str, area: int, layout: str, x: Spec) -> Schedule:
 
 def _states(stage: str, area: int, layout: str, x: Any, peaks: Array | None = None) -> Array:
     """A chunk's (parts, words, images, channels) states after one stage."""
-    parts = _parts(np.asarray(x))
+    parts = _parts(as_array("x", x))
     job = _job(stage, area, layout, Spec(x.shape, parts[0].dtype, parts[0].strides))
     shape = len(parts), WORDS, *job.problem.x.shape[:2]
     states = np.zeros(shape, np.int64) if peaks is None else peaks.copy()

@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import dtypes, geometry
 from ..arrays import Array, as_array, is_chunked, origin_of
+from ..meaning import refuse_loading
 from ..options import Options, Pair
 from .operations import placed
 from .translation import translate
@@ -24,6 +25,7 @@ class Probe:
 
     def __init__(self, f: Callable[[Any], Any], x: Any, options: Options) -> None:
         self.f, self.x, self.options = f, x, options
+        refuse_loading("x", x)
         with _inference(f):
             self.host = as_array("x", x)
         dtypes.check("x", self.host.dtype)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import geometry
 from ..arrays import NUMPY, Array, accept, as_array, is_chunked
+from ..meaning import refuse_meaning
 from ..options import PairLike, parse_options
 from ..problem import Problem
 from . import operations, phases
@@ -59,14 +60,14 @@ def _downsampling(x: Input, stride: Any, layout: Any, device: Any) -> Operation:
 
 
 def _strongest_in_block(problem: Problem, x: Any) -> Array:
-    x, options = np.asarray(x), problem.options
+    x, options = as_array("x", x), problem.options
     schedule = plan(_downsampling, x, NUMPY, (options.stride, "NCHW", options.device))
     return phases.strongest(x, NUMPY, schedule)[:, None, None]
 
 
 def _block(describer: Any, problem: Problem, x: Any, phase: Array) -> Any:
     """A polyphase step on whole samples of a Dask array."""
-    x, options = np.asarray(x), problem.options
+    x, options = as_array("x", x), problem.options
     schedule = plan(describer, x, NUMPY, (options.stride, "NCHW", options.device))
     return run(schedule, x, NUMPY, _checked(phase[:, 0, 0], schedule.problem))
 
@@ -75,6 +76,7 @@ def _checked_lazily(phase: Any, problem: Problem) -> Any:
     """The values of a Dask array are checked when they are made."""
     if not is_chunked(phase):
         return _checked(phase, problem)
+    refuse_meaning("phase", phase)
     _checked(np.zeros(phase.shape, phase.dtype), problem)
     return phase
 

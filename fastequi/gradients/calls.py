@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .. import dtypes, threads
-from ..arrays import Array, Origin, accept, as_operand, detached, on_cpu, overlap
+from ..arrays import Array, Origin, accept, accept_out, as_operand, detached, on_cpu, overlap
 from ..options import (
     ActivationLike,
     ModeLike,
@@ -71,7 +71,7 @@ def conv_transpose2d(
         stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip, dtype,
         exact, device,
     )  # fmt: skip
-    result = None if out is None else origin.writable(out)
+    result = None if out is None else accept_out(out, origin)
     y = _apart(y, result, origin)
     plan = plans.transposed(
         (y.shape, y.dtype, y.strides), (weight.shape, weight.dtype, weight.strides),
@@ -120,7 +120,7 @@ def conv2d_weight_grad(
         stride, padding, dilation, groups, padding_mode, fill, None, layout, flip, dtype, exact,
         device,
     )  # fmt: skip
-    result = None if out is None else origin.writable(out)
+    result = None if out is None else accept_out(out, origin)
     x, grad = _apart(x, result, origin), _apart(grad_output, result, origin)
     plan, prepared = plans.weight_gradient(
         (x.shape, x.dtype, x.strides), _integers("weight_shape", weight_shape),
@@ -155,7 +155,7 @@ class Adjoint:
                 plan.shortcut(y, prepared[0], out)
                 return out
         y, origin = accept("y", y, stream)
-        result = None if out is None else origin.writable(out)
+        result = None if out is None else accept_out(out, origin)
         y, size = _apart(y, result, origin), _integers("output_size", output_size)
         key = (y.shape, y.dtype, y.strides), size, _setting(result, origin)
         plan, prepared = self._plans.get(key) or self._plan(key)

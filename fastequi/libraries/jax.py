@@ -67,7 +67,8 @@ class _OnGpu(DeviceOrigin):
 def origin_of(name: str, array: Any) -> Origin:
     if isinstance(array, jax.core.Tracer):
         raise TypeError(
-            f"{name} is being traced by jax.jit, grad or vmap; call through jax.pure_callback"
+            f"{name} is being traced by jax.jit, grad or vmap; call through jax.pure_callback, "
+            "as under 'JAX' in docs/arrays.md"
         )
     if not isinstance(array, jax.Array):
         return Origin()
