@@ -48,7 +48,7 @@ def image_axes(
         raise ValueError(
             f"{name} must have at least one channel, row and column, got shape {shape}"
         )
-    if layout is None and image.channels != channels and _looks_like_a_photo(shape):
+    if layout is None and image.channels != channels and looks_like_a_photo(shape):
         expected = "" if channels is None else f" (weight expects {channels} channels)"
         raise ValueError(
             f"{name} of shape {shape} looks like a photo with its channels last{expected}; "
@@ -57,7 +57,7 @@ def image_axes(
     return arranged, image
 
 
-def _looks_like_a_photo(shape: Sequence[int]) -> bool:
+def looks_like_a_photo(shape: Sequence[int]) -> bool:
     return len(shape) > 2 and shape[-1] <= _PHOTO_CHANNELS and 2 * shape[-1] < min(shape[-3:-1])
 
 

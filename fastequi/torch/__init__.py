@@ -7,6 +7,6 @@ except ModuleNotFoundError as error:
 
 from .conversion import convert
 from .functional import conv2d, conv_transpose2d
-from .modules import Conv2d
+from .modules import Conv2d, empty_converted
 
-__all__ = ["Conv2d", "conv2d", "conv_transpose2d", "convert"]
+__all__ = ["Conv2d", "conv2d", "conv_transpose2d", "convert", "empty_converted"]

@@ -1,30 +1,33 @@
 """`convert`."""
 
 import copy
+import inspect
+from collections.abc import Iterator
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 
 from ..options import ModeLike, one_of, parse_options
 from . import modules
-from .interception import RESAMPLERS, intercepting
-from .rules import Rules, two
+from .operators.window import two
+from .rules import CIRCULAR, Rules
+from .runtime import following
+from .runtime.methods import ruled
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_REPLACEMENTS: dict[Any, Any] = {
-    nn.Conv2d: modules.Conv2d,
-    nn.ConvTranspose2d: modules.ConvTranspose2d,
-    nn.MaxPool2d: modules.MaxPool2d,
-    nn.AvgPool2d: modules.AvgPool2d,
-    nn.AdaptiveAvgPool2d: modules.GlobalAvgPool2d,
-    nn.AdaptiveMaxPool2d: modules.GlobalMaxPool2d,
-}
-_SPATIAL = (
-    *_REPLACEMENTS, *RESAMPLERS, nn.Upsample, nn.ConstantPad2d, nn.CircularPad2d,
-    nn.ReflectionPad2d, nn.ReplicationPad2d,
+_RESAMPLERS = (
+    nn.FractionalMaxPool2d, nn.LPPool2d, nn.MaxUnpool2d, nn.PixelShuffle, nn.PixelUnshuffle,
+    nn.Unfold,
 )  # fmt: skip
-_CIRCULAR = "circular", "circular"
+# The files of torch.nn whose modules keep their class, since no rule could concern them.
+_UNTOUCHED = {
+    f"torch.nn.modules.{name}"
+    for name in ("activation", "batchnorm", "dropout", "instancenorm", "linear", "normalization")
+}
 
 
 def convert(
@@ -37,6 +40,10 @@ def convert(
         downsample: "polyphase" puts each stride on the grid of largest norm, so that a circular
             shift of the input only shifts the feature maps. It implies circular padding. "blur"
             low-pass filters before each stride, so the model needs fine-tuning.
+
+    Raises:
+        ValueError: here or in a call, if the model pads, strides or resamples the image's axes in a
+            way that no rule covers.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -47,17 +54,45 @@ def convert(
         downsample is not None
         and one_of("downsample", downsample, ("polyphase", "blur")) == "polyphase"
     ):
-        if modes not in (None, _CIRCULAR):
+        if modes not in (None, CIRCULAR):
             raise ValueError(
                 f"downsample='polyphase' needs circular padding, got padding_mode={padding_mode!r}"
             )
-        modes = _CIRCULAR
-    for name, module in model.named_modules():
-        _check(module, Rules(modes, downsample, name or type(module).__name__))
-    converted = copy.deepcopy(model)
-    for name, module in converted.named_modules():
-        _convert(module, Rules(modes, downsample, name or type(module).__name__))
+        modes = CIRCULAR
+    kind = modules.base_of(model).__name__
+
+    def rules_for(name: str) -> Rules:
+        return Rules(modes, downsample, name or kind, kind, is_whole=not name)
+
+    for name, module in _layers(model):
+        _check(module, rules_for(name))
+    with _CopyingResults():
+        converted = copy.deepcopy(model)
+    for name, module in _layers(converted):
+        _convert(module, rules_for(name))
+    for _, module in _layers(converted):
+        _rebind(module)
     return converted
+
+
+class _CopyingResults(TorchFunctionMode):
+    """`deepcopy` refuses a tensor with a history, as is the weight that pruning computes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """All modules but those that compute a weight."""
+    of_weights = {
+        part
+        for module in model.modules()
+        if parametrize.is_parametrized(module)
+        for part in module.get_submodule("parametrizations").modules()
+    }
+    return (pair for pair in model.named_modules() if pair[1] not in of_weights)
 
 
 def _check(module: Any, rules: Rules) -> None:
@@ -65,43 +100,73 @@ def _check(module: Any, rules: Rules) -> None:
         raise TypeError(
             f"layer {rules.name!r} is TorchScript; convert the model before scripting it"
         )
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and isinstance(module, _SPATIAL):
+    is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.cls_to_become
+    if is_lazy and _is_converted(module, rules):
         raise ValueError(f"layer {rules.name!r} is lazy; run the model once before converting it")
-    if (
-        isinstance(module, nn.MaxPool2d)
-        and module.return_indices
-        and (rules.modes or rules.downsample)
-    ):
+    if not rules.changes_anything:
+        return
+    if isinstance(module, nn.MaxPool2d) and module.return_indices:
         raise rules.refusal("it returns indices")
-    if (
-        rules.downsample
-        and isinstance(module, tuple(RESAMPLERS))
-        and two(getattr(module, "stride", None)) != (1, 1)
-    ):
+    is_strided = two(getattr(module, "stride", None)) != (1, 1)
+    if rules.downsample and isinstance(module, _RESAMPLERS) and is_strided:
         raise rules.refusal(f"no rule covers the stride of {type(module).__name__}")
+    if isinstance(module, torch.fx.GraphModule) and rules.is_whole:
+        raise rules.refusal("a GraphModule rewrites its own forward; put it in an nn.Sequential")
+    if not isinstance(vars(module).get("forward", module.train), MethodType):
+        raise rules.refusal("its forward was replaced on the instance; do that after converting")
+    for function in _scripted_functions(module):
+        for line in str(function.inlined_graph).splitlines():
+            name = line.partition("aten::")[2].partition("(")[0]
+            if following.is_window(name) or following.is_padding(name):
+                raise rules.refusal(
+                    f"no rule reaches {name} in the TorchScript function {function.name}"
+                )
+
+
+def _scripted_functions(module: nn.Module) -> Iterator[Any]:
+    """Those that the module's methods name, themselves or through other functions."""
+    members = [vars(kind) for kind in type(module).__mro__ if not _is_pytorchs(kind)]
+    pending = [value for names in (vars(module), *members) for value in names.values()]
+    seen = set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, torch.jit.ScriptFunction):
+            yield value
+        elif isinstance(value, FunctionType) and not (value in seen or _is_pytorchs(value)):
+            seen.add(value)
+            pending += [value.__globals__.get(name) for name in value.__code__.co_names]
+            pending += inspect.getclosurevars(value).nonlocals.values()
+
+
+def _is_pytorchs(thing: Any) -> bool:
+    return (thing.__module__ or "").startswith("torch.")
+
+
+def _is_converted(module: nn.Module, rules: Rules) -> bool:
+    if isinstance(module, (modules.Converted, *modules.LAYERS)):
+        return True
+    kind = modules.base_of(module)
+    is_holder = _is_pytorchs(kind) and kind.forward is nn.Module.forward
+    return rules.changes_anything and not (is_holder or kind.__module__ in _UNTOUCHED)
 
 
 def _convert(module: Any, rules: Rules) -> None:
-    """Change the module's class, which keeps its parameters, hooks and attributes as they are."""
-    kind: Any = getattr(module, "fastequi_base", type(module))
-    earlier = getattr(module, "fastequi_rules", Rules())
-    rules = Rules(rules.modes or earlier.modes, rules.downsample or earlier.downsample, rules.name)
-    if rules.downsample == "polyphase" and rules.modes != _CIRCULAR:
-        raise rules.refusal("it must keep its circular padding")
-    is_local = two(getattr(module, "output_size", 1)) != (1, 1)
-    if kind in _REPLACEMENTS and not is_local and not getattr(module, "return_indices", False):
-        module.__class__ = _REPLACEMENTS[kind]
-    elif not isinstance(module, modules.Converted):
-        is_changed = bool(rules.modes or rules.downsample)
-        has_own_code = not kind.__module__.startswith("torch.") or any(
-            True for _ in module.children()
-        )
-        is_variant = isinstance(module, tuple(_REPLACEMENTS))
-        if kind.forward is nn.Module.forward or not (
-            is_variant or (is_changed and (has_own_code or isinstance(module, _SPATIAL)))
-        ):
-            return
-        module.__class__ = intercepting(kind)
-    if rules.modes and isinstance(module, modules.Conv2d):
-        module.padding_mode, module.fill = rules.padding_mode, 0
-    module.fastequi_rules = rules
+    if not _is_converted(module, rules):
+        return
+    if isinstance(module, modules.Converted) and module.fastequi_options:
+        earlier = module.fastequi_rules()
+        rules.modes = rules.modes or earlier.modes
+        rules.downsample = rules.downsample or earlier.downsample
+        if rules.is_polyphase and rules.modes != CIRCULAR:
+            raise rules.refusal("it must keep its circular padding")
+    modules.give_rules(module, rules)
+    modules.pad_as(module, rules)
+
+
+def _rebind(module: nn.Module) -> None:
+    """Methods that a module keeps as attributes were bound before their class changed."""
+    for name, value in list(vars(module).items()):
+        if isinstance(value, MethodType) and getattr(value.__self__, "fastequi_options", None):
+            vars(module)[name] = MethodType(
+                ruled(value.__func__, name == "forward"), value.__self__
+            )

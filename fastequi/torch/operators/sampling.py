@@ -7,8 +7,9 @@ from torch import Tensor
 
 import fastequi
 
-from .convolutions import Window
+from . import portable
 from .registry import Operator, empty_as, operator
+from .window import Window
 
 
 class _MaxPool2d:
@@ -21,10 +22,8 @@ class _MaxPool2d:
 
     @staticmethod
     def run(x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Any:
-        sides, fill = (
-            (tuple(padding[:2]), tuple(padding[2:])),
-            -torch.inf if "constant" in modes else 0,
-        )
+        sides = tuple(padding[:2]), tuple(padding[2:])
+        fill = portable.lowest(x.dtype) if "constant" in modes else 0
         return fastequi.max_pool2d(
             x, tuple(kernel), tuple(stride), sides, padding_mode=modes, fill=fill, layout="NCHW"
         )
@@ -45,6 +44,10 @@ class _GlobalAvgPool2d:
     @staticmethod
     def run(x: Tensor) -> Any:
         return fastequi.global_avg_pool2d(x, layout="NCHW")
+
+    @staticmethod
+    def portable(x: Tensor) -> Tensor:
+        return x.mean((2, 3))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -74,6 +77,7 @@ class _StrongestPhase:
     """For each sample, the grid that `polyphase_downsample2d` keeps."""
 
     schema = "(Tensor x, int[] stride) -> Tensor"
+    waits = True
 
     @staticmethod
     def run(x: Tensor, stride: Any) -> Any:
@@ -88,6 +92,7 @@ class _Roll:
     """Shift each sample circularly by its own row of `shifts`."""
 
     schema = "(Tensor x, Tensor shifts) -> Tensor"
+    waits = True
 
     @staticmethod
     def run(x: Tensor, shifts: Tensor) -> Any:

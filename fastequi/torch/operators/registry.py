@@ -6,60 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
 
-from .. import threads
+from ... import threads
+from .. import internals
+from ..internals import is_recorded, is_transformed
 
 Operator = Callable[..., Tensor]
-_PLAIN = Tensor, torch.nn.Parameter
 _LIBRARY = torch.library.Library("fastequi", "DEF")
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return not torch.compiler.is_compiling() and (
-        torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    )
-
-
-def is_recorded() -> bool:
-    """Whether a compiler or tracer is reading the code, whose sizes may then be symbols."""
-    return torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
-
-
-def _needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether a mode, a profiler or a special kind of tensor must see the call."""
-    for tensor in tensors:
-        if tensor is not None and not (
-            type(tensor) in _PLAIN and torch._C._has_storage(tensor) and tensor.data_ptr()
-        ):
-            return True
-    return bool(
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or profiler._is_profiler_enabled
-    )
-
-
-def constant(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a pure function of options, which `torch.compile` should call and not trace."""
-    torch.compiler.assume_constant_result(function)
-
-    def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return function(*_fixed(arguments))
-        return function(*arguments)
-
-    return call
-
-
-def _fixed(value: Any) -> Any:
-    """The compiler may have made a number symbolic."""
-    if isinstance(value, tuple | list):
-        return tuple([_fixed(item) for item in value])
-    if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-    return value
 
 
 def empty_as(model: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -77,10 +30,15 @@ def _hashable(arguments: Any) -> list[Any]:
 def operator(name: str, definition: Any) -> Operator:
     """Register a class with a `schema`, `run` and `fake`.
 
+    ONNX export calls its `portable`, which computes the same with PyTorch's own functions.
+    One that reads a result on the host says `waits = True`, which keeps it out of CUDA graphs.
     A differentiable one also has `torch.autograd.Function`'s `setup_context`, `backward` and `jvp`.
     Its `backward` returns a tuple, which may end after the last tensor's gradient.
     """
-    _LIBRARY.define(name + definition.schema, tags=torch.Tag.pt2_compliant_tag)
+    tags = [torch.Tag.pt2_compliant_tag]
+    if getattr(definition, "waits", False):
+        tags.append(torch.Tag.cudagraph_unsafe)
+    _LIBRARY.define(name + definition.schema, tags=tags)
     op = getattr(torch.ops.fastequi, name).default
 
     count = definition.schema.partition("->")[0].count("Tensor")  # they come first
@@ -104,17 +62,33 @@ def operator(name: str, definition: Any) -> Operator:
 
     def evaluate(*arguments: Any) -> Any:
         """With no derivative. The dispatcher takes longer than a small convolution."""
-        if not _needs_dispatcher(arguments[:count]):
+        if not internals.needs_dispatcher(arguments[:count]):
             return run(*arguments)
-        with torch._C._AutoDispatchBelowAutograd():
+        with internals.below_autograd():
             return op(*arguments)
 
     torch.library.register_vmap(op, run_each, lib=_LIBRARY)
     _LIBRARY.impl(name, run_dispatched, "CompositeExplicitAutograd")
     torch.library.register_fake(op, definition.fake, lib=_LIBRARY)
-    if not hasattr(definition, "backward"):
-        return op
-    return _differentiable(op, evaluate, count, definition)
+    eager = _differentiable(op, evaluate, count, definition) if hasattr(definition, "jvp") else op
+
+    def call(*arguments: Any) -> Any:
+        if not is_recorded():
+            return eager(*arguments)
+        if not internals.is_exported_to_onnx():
+            return op(*arguments)
+        if not hasattr(definition, "portable"):
+            raise ValueError(f"ONNX has no {name}, which polyphase models need; use torch.export")
+        return definition.portable(*arguments)
+
+    return call
+
+
+def composite(name: str, schema: str, function: Operator) -> Operator:
+    """Register a function of other operators, which a tracer will record as one."""
+    _LIBRARY.define(name + schema)
+    _LIBRARY.impl(name, lambda *given: function(*_hashable(given)), "CompositeImplicitAutograd")
+    return getattr(torch.ops.fastequi, name).default
 
 
 @dataclasses.dataclass
@@ -129,7 +103,7 @@ def _opened(arguments: Any) -> list[Any]:
 
 
 def _differentiable(op: Any, evaluate: Operator, count: int, definition: Any) -> Operator:
-    """Register the derivative for compilers and tracers, and give `op` two ways round it."""
+    """Register the derivative for compilers and tracers, and return the quicker eager call."""
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         arguments = arguments[:-1] + arguments[-1]
@@ -165,8 +139,6 @@ def _differentiable(op: Any, evaluate: Operator, count: int, definition: Any) ->
     )
 
     def call(*arguments: Any) -> Any:
-        if is_recorded():
-            return op(*arguments)
         if is_transformed():
             return transformed.apply(
                 *[_Sealed(a) if isinstance(a, tuple | list) else a for a in arguments]

@@ -5,17 +5,18 @@ Their tensors have four axes, NCHW, and their `padding` is (top, bottom, left, r
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import fastequi
 
-from ..libraries.pytorch import plain_view
-from ..recall import CACHED_PLANS
-from .registry import Operator, empty_as, operator
+from ...libraries.pytorch import plain_view
+from ...recall import CACHED_PLANS
+from . import portable
+from .registry import Operator, composite, empty_as, operator
+from .window import Window
 
 _WINDOW = (
     "int[] stride, int[] padding, int[] dilation, int groups, str row_mode, str column_mode, "
@@ -23,31 +24,6 @@ _WINDOW = (
 )
 _FLOATS = torch.float32, torch.float64
 _ACTIVATION = "str? activation, float slope"
-
-
-class Window(NamedTuple):
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int] = (1, 1)
-    groups: int = 1
-    row_mode: str = "zeros"
-    column_mode: str = "zeros"
-    fill: complex = 0.0
-    exact: bool = True
-
-    def excess(self, kernel: Sequence[int], axis: int) -> int:
-        """The kernel's span less the padding."""
-        span = self.dilation[axis] * (kernel[axis] - 1) + 1
-        return span - self.padding[2 * axis] - self.padding[2 * axis + 1]
-
-    def outputs(self, size: Sequence[int], kernel: Sequence[int]) -> list[int]:
-        return [(size[a] - self.excess(kernel, a)) // self.stride[a] + 1 for a in (0, 1)]
-
-    def linear(self) -> "Window":
-        return self._replace(fill=0.0) if self.fill else self
-
-    def conjugate(self) -> "Window":
-        return self._replace(fill=self.fill.conjugate()) if isinstance(self.fill, complex) else self
 
 
 @functools.lru_cache(CACHED_PLANS, typed=True)
@@ -101,6 +77,10 @@ class _Conv2d:
         return empty_as(x, (x.shape[0], weight.shape[0], *size))
 
     @staticmethod
+    def portable(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
+        return portable.activated(portable.conv2d(x, weight, bias, Window(*rest[:-2])), *rest[-2:])
+
+    @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
         x, weight, bias, *window, ctx.activation, ctx.slope = inputs
         ctx.window = Window(*window)
@@ -141,6 +121,10 @@ class _ConvTranspose2d:
     @staticmethod
     def fake(y: Tensor, weight: Tensor, bias: Any, size: Any, *window: Any) -> Tensor:
         return empty_as(y, (y.shape[0], weight.shape[1] * Window(*window).groups, *size))
+
+    @staticmethod
+    def portable(y: Tensor, weight: Tensor, bias: Any, size: Any, *window: Any) -> Tensor:
+        return portable.conv_transpose2d(y, weight, bias, size, Window(*window))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -201,6 +185,17 @@ class _Conv2dWeightGrad:
         return change + conv2d_weight_grad(x, dy, *weight, *ctx.window)
 
 
+def _transposed_by(y: Tensor, weight: Tensor, bias: Any, extra: Any, *window: Any) -> Tensor:
+    size = [y.shape[2 + axis] * window[0][axis] + extra[axis] for axis in (0, 1)]
+    return conv_transpose2d(y, weight, bias, size, *window)
+
+
+# `torch.jit.trace` cannot record a SymInt, so it gets the size less y's times the stride.
+traced_transpose: Operator = composite(
+    "traced_transpose",
+    f"(Tensor y, Tensor weight, Tensor? bias, int[] extra, {_WINDOW}) -> Tensor",
+    _transposed_by,
+)
 conv2d: Operator = operator("conv2d", _Conv2d)
 conv_transpose2d: Operator = operator("conv_transpose2d", _ConvTranspose2d)
 conv2d_weight_grad: Operator = operator("conv2d_weight_grad", _Conv2dWeightGrad)

@@ -1,0 +1,1 @@
+"""The operators in `torch.ops.fastequi`, and their arguments."""

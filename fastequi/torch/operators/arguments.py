@@ -1,0 +1,83 @@
+"""Bring tensors to the types and sizes that the operators take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import dtypes
+from ...gradients.describe import transposed_size
+from ...options import pair
+from ...recall import remembered
+from ..internals import constant, is_exported_to_onnx, is_recorded, is_traced, sizes
+from . import convolutions
+from .window import Window
+
+_pair = constant(lambda *arguments: pair(*arguments))
+
+
+@constant
+def _result_type(x: Any, weight: Any, bias: Any, fill: complex, wanted: Any) -> torch.dtype:
+    given: Any = (
+        t and dtypes.of_torch(name, t) for name, t in (("x", x), ("weight", weight), ("bias", bias))
+    )
+    x, weight, bias = given
+    result = dtypes.resolve(x, weight, bias, fill, wanted and dtypes.requested(wanted)).result
+    if dtypes.kind(result) not in "fc":
+        raise TypeError(f"dtype={wanted} has no gradient; use a floating type, or fastequi.conv2d")
+    return getattr(torch, result.name)
+
+
+def promoted(x: Tensor, weight: Tensor, bias: Any, fill: complex, dtype: Any = None) -> Any:
+    """The tensors in the types that the operators take."""
+    if (weight.is_meta or (bias is not None and bias.is_meta)) and not x.is_meta:
+        raise ValueError(f"the weights are on the meta device, but the input is on {x.device}")
+    given, bias_type = x.dtype, None if bias is None else bias.dtype
+    is_uniform = weight.dtype == given and bias_type in (None, given)
+    if is_uniform and given.is_floating_point and dtype is None and not isinstance(fill, complex):
+        return x, weight, bias
+    result = _result_type(given, weight.dtype, bias_type, fill, dtype)
+    # Half types are summed in float32, so their weights keep that precision.
+    precise = torch.promote_types(result, torch.float32)
+    return x.to(result), weight.to(precise), None if bias is None else bias.to(precise)
+
+
+def per_channel(bias: Tensor | None, channels: int) -> Tensor | None:
+    return bias.expand(channels) if bias is not None and bias.dim() == 0 else bias
+
+
+def _sizes(
+    values: Any, kernel: Any, window: Window, output_padding: Any, wanted: Any
+) -> tuple[Any, list[int]]:
+    """The result's size, and the rows and columns that y lacks for it."""
+    least = [(values[a] - 1) * window.stride[a] + window.excess(kernel, a) for a in (0, 1)]
+    extra = _pair("output_padding", output_padding, 0)
+    if wanted is not None and not isinstance(wanted, tuple | list):
+        wanted = wanted, wanted
+    size = transposed_size(least, window.stride, window.dilation, extra, wanted)
+    return size, [n - have for n, have in zip(window.outputs(size, kernel), values, strict=True)]
+
+
+_recall_sizes = remembered(_sizes, trusted=3)
+
+
+def spread(
+    y: Tensor,
+    weight: Tensor,
+    bias: Any,
+    window: Window,
+    output_padding: Any,
+    output_size: Any = None,
+) -> Tensor:
+    """The transposed operator, given either way to name its size."""
+    given, (_, outputs, *kernel) = sizes(y)[2:], sizes(weight)
+    find = _sizes if is_recorded() else _recall_sizes
+    size, missing = find(given, tuple(kernel), window, output_padding, output_size)
+    # With more output padding than stride, y stands for a larger one that ends in zeros.
+    if missing[0] or missing[1]:
+        y = torch.constant_pad_nd(y, (0, missing[1], 0, missing[0]))
+    bias = per_channel(bias, outputs * window.groups)
+    if is_traced() and not is_exported_to_onnx():
+        extra = [size[axis] - sizes(y)[2 + axis] * window.stride[axis] for axis in (0, 1)]
+        return convolutions.traced_transpose(y, weight, bias, extra, *window)
+    return convolutions.conv_transpose2d(y, weight, bias, size, *window)

@@ -1,0 +1,411 @@
+"""Follow an image's cells through the operations that have no rule.
+
+Each function here is told of one call, after it has run. It reports to the rules whatever the call
+did to the image's axes, and returns the result's `Cells`. An operation that is not named here must
+leave the extent of those axes alone.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..internals import constant, sizes
+from ..rules import Rules
+from .cells import LOOSE, MAP, SPECTRUM, Cells
+
+
+class Call(NamedTuple):
+    name: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    rules: Rules
+    cells: Cells  # of the operand that the result takes after
+    before: Sequence[int]  # its shape
+    after: Sequence[int]  # the result's
+
+    def argument(self, position: int, *names: str, default: Any = None) -> Any:
+        for name in names:
+            if name in self.kwargs:
+                return self.kwargs[name]
+        return self.args[position] if position < len(self.args) else default
+
+    def dims(self, position: int, *names: str, default: Any = ()) -> list[int]:
+        given = self.argument(position, *names, "dim", "dims", "axis", default=default)
+        if isinstance(given, int) and self.name in ("flip", "permute"):
+            given = self.args[position:] or given
+        given = given if isinstance(given, tuple | list) else [given]
+        return [dim % len(self.before) for dim in given if type(dim) is int]
+
+
+def located(extents: Sequence[int], shape: Sequence[int], near: Sequence[int]) -> Any:
+    """Two axes of `shape` with a map's extents: those at `near`, else the last such neighbours."""
+    rank, order = len(shape), 1 if near[0] < near[1] else -1
+    neighbours = [(axis, axis + 1)[::order] for axis in reversed(range(rank - 1))]
+    for axes in (tuple(near), *neighbours):
+        if min(axes) >= 0 and max(axes) < rank and [shape[a] for a in axes] == list(extents):
+            return axes
+    return None
+
+
+def _compared(call: Call, axes: Sequence[int], mode: str | None = None) -> Cells:
+    """The image's axes are now `axes`, with whatever extents."""
+    cells, rules = call.cells.at(axes), call.rules
+    old, new = call.cells.extents(call.before), cells.extents(call.after)
+    if old == new or cells.form != MAP:
+        return cells
+    rules.resizes(call.name)
+    if (new[0] < old[0] or new[1] < old[1]) and call.name not in _CROPS:
+        rules.strides(call.name)
+    if (new[0] > old[0] or new[1] > old[1]) and not _is_upsampler(call.name):
+        rules.pads(call.name, mode)
+    return cells._replace(size=(new[0], new[1]))
+
+
+def _any_other(call: Call) -> Cells:
+    cells, before, after = call.cells, call.before, call.after
+    gained, extents = len(after) - len(before), cells.extents(before)
+    if cells.form == MAP and gained == 0:
+        return _compared(call, cells.axes)
+    if cells.form == MAP:
+        axes = located(extents, after, [axis + gained for axis in cells.axes])
+        if axes is None and len(after) > 1 and call.name not in CONTRACTIONS:
+            call.rules.resizes(call.name)
+            call.rules.strides(call.name)
+        return cells.at(axes or ())
+    if gained == 0 and (call.name in _JOINS or cells.extents(after) == extents):
+        return cells
+    return cells.at([axis for axis, size in enumerate(after) if size != 1 and size in extents])
+
+
+def _reduction(call: Call) -> Cells:
+    cells, before, after = call.cells, call.before, call.after
+    if len(after) > len(before) or (cells.form == MAP and math.prod(after) > math.prod(before)):
+        return _any_other(call)  # torch.max of two tensors
+    if len(after) == len(before):
+        return cells.at([axis for axis in cells.axes if after[axis] == before[axis]])
+    dims = call.dims(2 if "norm" in call.name or call.name in ("quantile", "kthvalue") else 1)
+    return _without(cells, dims) if len(dims) == len(before) - len(after) else cells.loose()
+
+
+def _without(cells: Cells, dims: Sequence[int]) -> Cells:
+    return cells.at([a - sum([dim < a for dim in dims]) for a in cells.axes if a not in dims])
+
+
+def _permutation(call: Call) -> Cells:
+    rank = len(call.before)
+    order = list(range(rank))
+    if call.name == "permute":
+        order = call.dims(1)
+    elif call.name in ("T", "H", "t"):
+        order = order[::-1]
+    elif call.name in ("movedim", "moveaxis"):
+        moves = list(zip(call.dims(2, "destination"), call.dims(1, "source"), strict=True))
+        order = [axis for axis in order if axis not in [source for _, source in moves]]
+        for destination, source in sorted(moves):
+            order.insert(destination, source)
+    else:
+        [first] = call.dims(1, "dim0", "axis0", default=-2)
+        [second] = call.dims(2, "dim1", "axis1", default=-1)
+        order[first], order[second] = second, first
+    return call.cells.at([order.index(axis) for axis in call.cells.axes])
+
+
+def _covering(before: Sequence[int], axis: int, after: Sequence[int]) -> list[int]:
+    """The axes over which a reshape spreads `axis`."""
+    outer, inner = math.prod(before[:axis]), math.prod(before[: axis + 1])
+    return [
+        new
+        for new in range(len(after))
+        if after[new] != 1
+        and math.prod(after[:new]) < inner
+        and math.prod(after[: new + 1]) > outer
+    ]
+
+
+def _reshape(call: Call) -> Cells:
+    cells, before, after = call.cells, call.before, call.after
+    if tuple(before) == tuple(after):
+        return cells
+    spread = [_covering(before, axis, after) for axis in cells.axes]
+    axes = sorted({new for covering in spread for new in covering})
+    if cells.size is None or cells.form == SPECTRUM:
+        return cells.at(axes)
+    found = None
+    if cells.form == MAP and all([len(covering) == 1 for covering in spread]):
+        found = located(cells.size, after, [spread[0][0], spread[1][0]])
+    elif cells.form == MAP and 1 in cells.size:
+        found = located(cells.size, after, [a + len(after) - len(before) for a in cells.axes])
+    elif cells.form == LOOSE and any([len(covering) > 1 for covering in spread]):
+        found = located(cells.size, after, [c for c in spread if len(c) > 1][-1][-2:])
+    if found and all([axis in axes or after[axis] == 1 for axis in found]):
+        if call.rules.is_polyphase and cells.grid.is_coarse and 1 < after[0] < before[0]:
+            samples = cells.grid.image.offset
+            if samples is not None and after[0] < sizes(samples)[0]:
+                raise call.rules.refusal(
+                    f"{call.name} regroups a batch whose samples each have a grid of their own"
+                )
+        return cells._replace(form=MAP, axes=found)
+    whole = [axis for axis in axes if after[axis] % (cells.size[0] * cells.size[1]) == 0]
+    if (cells.form == MAP or not whole) and any([len(covering) > 1 for covering in spread]):
+        call.rules.strides(call.name)
+    return cells.loose(whole or axes)
+
+
+def index_parts(index: Any, rank: int) -> list[Any]:
+    """An index with an item for each axis, and None for each new one."""
+    parts: list[Any] = []
+    for part in index if isinstance(index, tuple) else (index,):
+        is_mask = isinstance(part, Tensor) and part.dtype == torch.bool
+        parts += [part] * part.dim() if is_mask else [None if type(part) is bool else part]
+    given = len([part for part in parts if part is not None and part is not ...])
+    at = [place for place, part in enumerate(parts) if part is ...] or [len(parts)]
+    return parts[: at[0]] + [slice(None)] * (rank - given) + parts[at[0] + 1 :]
+
+
+def step_of(part: Any) -> int:
+    return int(part.step or 1) if isinstance(part, slice) else 1
+
+
+def _is_scalar(part: Any) -> bool:
+    return isinstance(part, int | torch.SymInt) or (isinstance(part, Tensor) and part.dim() == 0)
+
+
+def _indexing(call: Call) -> Cells:
+    cells, rules, before = call.cells, call.rules, call.before
+    parts = index_parts(call.args[1], len(before))
+    kept = [place for place, part in enumerate(parts) if not _is_scalar(part)]
+    places = [place for place, part in enumerate(parts) if part is not None]
+    own = [parts[places[axis]] for axis in cells.axes]
+    if any([step_of(part) > 1 for part in own]):
+        rules.strides("indexing")
+    if len(before) == 4 and before[0] > 1 and not isinstance(parts[places[0]], slice):
+        cells = cells.detached()
+    call = call._replace(name="indexing", cells=cells)
+
+    def is_list(part: Any) -> bool:
+        return not (part is None or isinstance(part, slice) or _is_scalar(part))
+
+    if any([isinstance(part, Tensor) and part.dtype == torch.bool for part in own]):
+        return cells.loose()
+    if any([is_list(part) for part in own]):
+        return _gathered(call)
+    if any([is_list(part) for part in parts]):
+        return _any_other(call)
+    axes = [kept.index(places[axis]) for axis in cells.axes if places[axis] in kept]
+    if cells.form != MAP:
+        return cells.at(axes)
+    if len(axes) < 2:
+        if any([before[a] > 1 for a in cells.axes if places[a] not in kept]):
+            rules.resizes("indexing")
+        return cells.at(axes)
+    new = cells.at(axes).extents(call.after)
+    if rules.is_polyphase and cells.size and new[0] >= cells.size[0] and new[1] >= cells.size[1]:
+        return cells.at(axes)  # only a margin was cut, and what is left still wraps round
+    return _compared(call, axes)
+
+
+def _gathered(call: Call) -> Cells:
+    """Cells picked by position may be anything, a padded copy too if there are enough of them."""
+    if call.cells.form == MAP:
+        call.rules.resizes(call.name)
+        if math.prod(call.after) < math.prod(call.before):
+            call.rules.strides(call.name)
+        else:
+            call.rules.pads(call.name)
+    elif call.cells.size and call.cells.axes and math.prod(call.after) < math.prod(call.before):
+        call.rules.strides(call.name)
+    return call.cells.loose()
+
+
+def _along(call: Call) -> Cells:
+    """Operations that pick or move cells along the axes that they are given."""
+    position, default = _ALONG[call.name]
+    dims, cells = call.dims(position, default=default), call.cells
+    on_image = any([dim in cells.axes and call.before[dim] > 1 for dim in dims])
+    is_turned = on_image and call.name in ("flip", "rot90")
+    if is_turned or (len(call.before) == 4 and 0 in dims and call.before[0] > 1):
+        cells = cells.detached()
+    if call.name in ("select", "unbind"):
+        if on_image and cells.form == MAP:
+            call.rules.resizes(call.name)
+        return _without(cells, dims)
+    if is_turned and cells.form == MAP:
+        return cells._replace(size=(call.after[cells.axes[0]], call.after[cells.axes[1]]))
+    call = call._replace(cells=cells)
+    return _gathered(call) if on_image and call.name not in ("flip", "roll") else _any_other(call)
+
+
+def _fourier(call: Call) -> Cells:
+    cells = call.cells
+    if call.name.startswith("fft_i") and cells.form == SPECTRUM and cells.size:
+        axes = located(cells.size, call.after, (len(call.after) - 2, len(call.after) - 1))
+        if axes:
+            return cells._replace(form=MAP, axes=axes)
+        if call.name.endswith(("2", "n")):  # the last axis to come back, and at another size
+            call.rules.strides(call.name)
+    elif cells.form == MAP and any([call.after[a] > call.before[a] for a in cells.axes]):
+        call.rules.pads(call.name, "zeros")
+    return cells._replace(form=SPECTRUM, axes=())
+
+
+def _padding(call: Call) -> Cells:
+    widths, rank = call.argument(1, "pad", "padding"), len(call.before)
+    mode = call.argument(2, "mode", default="constant") if call.name == "pad" else None
+    for place, width in enumerate(widths):
+        if rank - 1 - place // 2 in call.cells.axes and width != 0:
+            call.rules.resizes(call.name)
+            if width > 0:
+                is_flattened = call.cells.form == LOOSE and call.cells.size is not None
+                own = "zeros" if mode == "constant" else None if is_flattened else mode
+                call.rules.pads(call.name, own)
+    cells = call.cells
+    return cells._replace(size=tuple(cells.extents(call.after))) if cells.form == MAP else cells
+
+
+def _window(call: Call) -> Cells:
+    """Convolutions, pools and resamplers that have no rule."""
+    name, cells, rules, before, after = call.name, call.cells, call.rules, call.before, call.after
+    count = _spatial_axes(name) or len(before) - 2
+    slid = [axis for axis in cells.axes if axis >= len(before) - count]
+    if not slid:
+        return _any_other(call)
+    mode, widths = _own_padding(call, count)
+    if any([widths[axis - len(before)] for axis in slid]):
+        rules.pads(name, mode)
+    if len(after) != len(before):
+        rules.resizes(name)
+        rules.strides(name)
+        return cells.loose(range(2, len(after)))
+    changed = [axis for axis in slid if after[axis] != before[axis]]
+    if "pool" in name and changed and all([after[axis] == 1 for axis in changed]):
+        return _reduction(call)
+    if changed:
+        rules.resizes(name)
+        if any([after[axis] < before[axis] for axis in changed]):
+            rules.strides(name)
+        style = call.argument(3, "mode", default="nearest") if name == "interpolate" else name
+        if _is_interpolation(style):
+            rules.interpolates(name)
+    return cells._replace(size=tuple(cells.extents(after))) if cells.form == MAP else cells
+
+
+def _own_padding(call: Call, count: int) -> tuple[str | None, list[Any]]:
+    """The mode in which a window pads, and whether it does along each of its `count` axes."""
+    position = _padding_position(call.name)
+    if position is None:
+        return None, [not _is_upsampler(call.name) and "adaptive" not in call.name] * count
+    widths = call.argument(position, "padding", default=0) if position else 0
+    if "pool" in call.name and call.argument(4 if "avg" in call.name else 5, "ceil_mode") is True:
+        return None, [True] * count
+    if isinstance(widths, str):
+        kernel = sizes(call.argument(1, "weight"))[2:]
+        return "zeros", [widths == "same" and taps > 1 for taps in kernel]
+    widths = list(widths) if isinstance(widths, tuple | list) else [widths]
+    return "zeros", widths if len(widths) == count else [any(widths)] * count
+
+
+def _opaque(call: Call) -> Cells:
+    """Operations that may read any cell, such as `grid_sample` or another library's."""
+    if call.cells.axes:
+        call.rules.pads(call.name)
+        if call.cells.extents(call.before) != list(call.after[-len(call.cells.axes) :]):
+            call.rules.strides(call.name)
+    return _any_other(call)
+
+
+@constant
+def _spatial_axes(name: str) -> int:
+    found = re.search(r"([123])d", name)
+    return int(found[1]) if found else 2 * (name in ("fold", "unfold", "im2col", "col2im"))
+
+
+@constant
+def _padding_position(name: str) -> int | None:
+    """Where a window takes its `padding`: 0 if it has none, and None if we do not know it."""
+    known = {
+        r"conv(_transpose)?[123]d|convolution|fold|col2im|max_unpool[123]d": 4,
+        r"(max|avg)_pool[123]d(_with_indices)?|unfold|im2col": 3,
+        r"(lp|fractional_max)_pool[123]d(_with_indices)?|pixel_unshuffle": 0,
+    }
+    return next((place for names, place in known.items() if re.fullmatch(names, name)), None)
+
+
+@constant
+def _is_upsampler(name: str) -> bool:
+    return bool(re.search("upsample|interpolate|pixel_shuffle|repeat_interleave|kron|expand", name))
+
+
+@constant
+def _is_interpolation(name: str) -> bool:
+    return bool(re.search("linear|cubic|lanczos", name))
+
+
+@constant
+def is_window(name: str) -> bool:
+    return bool(re.search("conv(?!ert)|pool|fold|2col|2im|upsample|interpolate|pixel_", name))
+
+
+@constant
+def is_padding(name: str) -> bool:
+    return bool(re.fullmatch(r"pad|constant_pad_nd|\w+_pad[123]d", name))
+
+
+_CROPS = {"indexing", "narrow", "split", "split_with_sizes", "tensor_split", "chunk"}
+_JOINS = {"cat", "concat", "concatenate", *_CROPS}
+CONTRACTIONS = {
+    "matmul", "bmm", "baddbmm", "einsum", "tensordot", "linear",
+    "scaled_dot_product_attention", "multi_head_attention_forward",
+}  # fmt: skip
+# The position of each one's axes among its arguments, and their default.
+_ALONG = {
+    "flip": (1, ()), "rot90": (2, (0, 1)), "roll": (2, ()), "select": (1, ()), "unbind": (1, 0),
+    "gather": (1, ()), "index_select": (1, ()), "take_along_dim": (2, ()), "scatter": (1, ()),
+    "scatter_add": (1, ()), "scatter_reduce": (1, ()), "index_add": (1, ()), "index_copy": (1, ()),
+    "diff": (2, -1),
+}  # fmt: skip
+_FOLLOWERS: dict[Callable[[Call], Cells], str] = {
+    _reduction: "sum nansum mean nanmean prod amax amin aminmax max min argmax argmin std var "
+    "std_mean var_mean norm linalg_norm linalg_vector_norm logsumexp median nanmedian mode "
+    "quantile kthvalue any all count_nonzero",
+    _permutation: "permute transpose swapaxes swapdims movedim moveaxis t T H mT mH adjoint",
+    _reshape: "view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze",
+    _indexing: "getitem",
+    _along: " ".join(_ALONG),
+    _gathered: "take as_strided index",
+    _opaque: "grid_sample grid_sampler grid_sampler_2d grid_sampler_3d slice_scatter gradient",
+    _fourier: "fft",
+    _padding: "pad",
+    _window: "pool",
+}
+_BY_NAME = {name: follower for follower, names in _FOLLOWERS.items() for name in names.split()}
+
+
+@constant
+@functools.cache
+def _kind(name: str) -> str:
+    """The name under which an operation stands in `_BY_NAME`, if at all."""
+    if "::" in name:  # another library's
+        return "grid_sample"
+    if name.startswith("fft_") and "shift" not in name:
+        return "fft"
+    return "pad" if is_padding(name) else "pool" if is_window(name) else name
+
+
+def follow(call: Call) -> Cells:
+    """The cells of a call's result."""
+    name, cells, before, after = call.name, call.cells, call.before, call.after
+    follower = _BY_NAME.get(_kind(name), _any_other)
+    is_cellwise = follower in (_any_other, _indexing) and "norm" not in name
+    if call.rules.is_polyphase and not is_cellwise and cells.has_margin(before):
+        raise call.rules.refusal(f"{name} takes a padded map, which only a 2-D window may")
+    result = follower(call)
+    is_part_of_input = cells.is_input and name in (*_CROPS, "getitem", "unbind", "select")
+    is_rebatched = len(before) == len(after) == 4 and before[0] != after[0]
+    is_split = is_part_of_input and math.prod(after) < math.prod(before)
+    is_other_image = (is_rebatched or is_split) and follower not in (_reshape, _permutation)
+    return result.detached() if is_other_image and result.form == MAP else result

@@ -1,0 +1,442 @@
+"""What converted layers compute. Most methods take the arguments of PyTorch's function."""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...equivariance.pooling import binomial_kernel
+from ..internals import constant, fixed, is_exported, is_traced, is_transformed, sizes, untraced
+from ..operators import convolutions, portable, sampling
+from ..operators.arguments import per_channel, promoted, spread
+from ..operators.window import Window, two, window_of
+from ..rules import CIRCULAR, Rules
+from .cells import LOOSE, MAP, Cells
+from .following import index_parts, step_of
+from .formats import in_format, is_channels_last
+
+Run = Callable[[Tensor, Window], Tensor]
+_INTERPOLATION_REACH = 3  # cells; Lanczos' is the widest
+
+
+def _filter(x: Tensor, kernel: Tensor, window: Window) -> Tensor:
+    """One kernel on every channel."""
+    channels = sizes(x)[1]
+    weight = kernel.expand(channels, 1, -1, -1)
+    return convolutions.conv2d(x, weight, None, *window._replace(groups=int(channels)), None, 0.0)
+
+
+def _constant(x: Tensor, values: Any) -> Tensor:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return untraced(lambda: torch.tensor(values, dtype=dtype, device=x.device))
+
+
+def _padded(x: Tensor, window: Window) -> Tensor:
+    if not any(window.padding):
+        return x
+    if is_exported() or not x.is_floating_point():
+        return portable.pad(x, window)
+    return _filter(x, _constant(x, [[1]]), window._replace(stride=(1, 1), dilation=(1, 1)))
+
+
+@constant
+def _binomial(height: int, width: int) -> Any:
+    return tuple(map(tuple, binomial_kernel((height, width)).tolist()))
+
+
+@constant
+def _lowest_terms(new: int, old: int) -> tuple[int, int]:
+    return Fraction(new, old).as_integer_ratio()
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+class Layer:
+    """One call of a layer, on four axes. It turns `cells` from its input's into its result's.
+
+    A method returns NotImplemented for a call that it has no rule for.
+    """
+
+    def __init__(self, rules: Rules, cells: Cells | None = None) -> None:
+        self.rules, self.cells = rules, cells
+
+    def run(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """As PyTorch's layers do, this takes one sample too, and keeps a memory format."""
+        if name in ("convolve", "spread", "mean", "getitem"):
+            return getattr(self, name)(x, *args, **kwargs)
+        if x.dim() == 3:
+            y = self.run(name, x[None], *args, **kwargs)
+            return y if y is NotImplemented else y[0]
+        if x.dim() != 4:
+            raise ValueError(f"x must have shape (N, C, H, W) or (C, H, W), got {tuple(x.shape)}")
+        channels_last = is_channels_last(x)
+        if name.startswith("conv"):
+            weight = args[0] if args else kwargs["weight"]
+            channels_last = channels_last or (weight.dim() == 4 and is_channels_last(weight))
+            if channels_last == x.is_contiguous():  # the input is often the smaller to rearrange
+                x = in_format(x, channels_last)
+        y = getattr(self, name)(x, *args, **kwargs)
+        return y if y is NotImplemented or y.dim() != 4 else in_format(y, channels_last)
+
+    # Strides and their inverses.
+
+    def _slide(self, x: Tensor, kernel: Sequence[int], window: Window, run: Run) -> Tensor:
+        """`run(x, window)`, with the stride done as `downsample` says."""
+        stride, rules = window.stride, self.rules
+        if rules.downsample == "blur" and max(stride) > 1:
+            y = self._blur(run(x, window._replace(stride=(1, 1))), stride, stride)
+        elif rules.is_polyphase:
+            x, window = self._take_in_margins(x, window)
+            self._check_periodic(sizes(x)[2:], window.outputs(sizes(x)[2:], kernel), window)
+            y = run(self._aligned(x, stride), window)
+        else:
+            y = run(x, window)
+        return self._resized(y)
+
+    def _resized(self, y: Tensor) -> Tensor:
+        if self.cells and self.cells.is_upright(4):
+            self.cells = Cells(MAP, (2, 3), self.cells.grid, tuple(sizes(y)[2:]))
+        return y
+
+    def _blur(self, x: Tensor, against: Sequence[int], stride: Any) -> Tensor:
+        kernel = 2 * against[0] - 1, 2 * against[1] - 1
+        window = window_of(kernel, stride, "same", mode=self.rules.modes or "reflect")
+        return _filter(x, _constant(x, _binomial(*kernel)), window)
+
+    def _take_in_margins(self, x: Tensor, window: Window) -> tuple[Tensor, Window]:
+        """Move an explicit padding into the window, since only the map itself can be shifted."""
+        cells, shape = self.cells, sizes(x)
+        if not (cells and cells.size and cells.is_upright(4) and cells.has_margin(shape)):
+            return x, window
+        extra = shape[2] - cells.size[0], shape[3] - cells.size[1]
+        top, left = min(cells.margin[0], extra[0]), min(cells.margin[1], extra[1])
+        widths = top, bottom, left, right = fixed((top, extra[0] - top, left, extra[1] - left))
+        padding = tuple([a + b for a, b in zip(widths, window.padding, strict=True)])
+        x = x[..., top : -bottom or None, left : -right or None]
+        return x, window._replace(padding=padding)
+
+    def _check_periodic(self, fine: Sequence[int], coarse: Sequence[int], window: Window) -> None:
+        stride = window.stride
+        if any(window.padding) and window.modes != CIRCULAR:
+            raise self.rules.refusal("it must keep its circular padding")
+        if coarse[0] * stride[0] != fine[0] or coarse[1] * stride[1] != fine[1]:
+            raise self.rules.refusal(
+                f"with stride {tuple(stride)} it pairs {fine[0]}x{fine[1]} cells with "
+                f"{coarse[0]}x{coarse[1]}, so the image does not wrap round. The stride must "
+                "divide the size, and the padding must be 'same'"
+            )
+
+    def _on_grid(self, method: str, x: Tensor, factor: Sequence[int]) -> Tensor:
+        """`x` after `Grid.coarser` or `Grid.finer`."""
+        cells = self.cells
+        if max(factor) == 1 or cells is None or not cells.axes:
+            return x
+        if not cells.is_upright(4):
+            raise self.rules.refusal("it resamples axes that are not the image's rows and columns")
+        x, grid = getattr(cells.grid, method)(x, fixed(factor), self.rules)
+        self.cells = cells._replace(grid=grid)
+        return x
+
+    def _aligned(self, x: Tensor, stride: Sequence[int]) -> Tensor:
+        return self._on_grid("coarser", x, stride)
+
+    def _upsampled(self, x: Tensor, y: Tensor, factor: Sequence[int]) -> Tensor:
+        if not self.rules.is_polyphase:
+            return self._resized(y)
+        if self.cells and self.cells.has_margin(sizes(x)):
+            raise self.rules.refusal("it upsamples a padded map")
+        return self._resized(self._on_grid("finer", y, factor))
+
+    def _in_our_modes(self, window: Window) -> Window:
+        modes = self.rules.modes
+        if not modes or modes == window.modes:
+            return window
+        return window._replace(row_mode=modes[0], column_mode=modes[1], fill=0.0)
+
+    # Convolutions.
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Any, window: Window, *activation: Any
+    ) -> Tensor:
+        bias = per_channel(bias, weight.shape[0])
+
+        def run(x: Tensor, window: Window) -> Tensor:
+            return convolutions.conv2d(x, weight, bias, *window, *activation)
+
+        if self.cells is None and not self.rules.changes_anything:
+            return run(x, window)
+        return self._slide(x, sizes(weight)[2:], self._in_our_modes(window), run)
+
+    def conv2d(
+        self, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
+        dilation: Any = 1, groups: int = 1, mode: Any = "zeros", fill: complex = 0,
+        exact: bool = True,
+    ) -> Tensor:  # fmt: skip
+        padding = padding if isinstance(padding, str) else two(padding)
+        options = two(stride), padding, two(dilation), int(groups), mode, fill, exact
+        window = window_of(sizes(weight)[2:], *options)
+        y = self.convolve(*promoted(input, weight, bias, window.fill), window, None, 0.0)
+        return _typed(y, input, weight)
+
+    def spread(self, y: Tensor, weight: Tensor, bias: Any, window: Window, *size: Any) -> Tensor:
+        if self.rules.modes:
+            # The transpose of a mirror is no mirror, so only wrapping carries over.
+            rows, columns = [mode if mode == "circular" else "zeros" for mode in self.rules.modes]
+            window = window._replace(row_mode=rows, column_mode=columns)
+        x = spread(y, weight, bias, window, *size)
+        if self.rules.is_polyphase:
+            self._check_periodic(sizes(x)[2:], sizes(y)[2:], window)
+        return self._upsampled(y, x, window.stride)
+
+    def conv_transpose2d(
+        self, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
+        output_padding: Any = 0, groups: int = 1, dilation: Any = 1, mode: Any = "zeros",
+    ) -> Tensor:  # fmt: skip
+        options = two(stride), two(padding), two(dilation), int(groups), mode
+        window = window_of(sizes(weight)[2:], *options)
+        y = self.spread(*promoted(input, weight, bias, 0), window, two(output_padding))
+        return _typed(y, input, weight)
+
+    # Pools.
+
+    def _pool_window(
+        self, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    ) -> Window:
+        options = two(stride or kernel), two(padding), two(dilation)
+        window = window_of(kernel, *options, mode=self.rules.modes or "zeros")
+        widths = list(window.padding)
+        for axis in (0, 1) if ceil_mode else ():
+            # One more window may overhang the end, if it starts before the padding there.
+            reach = window.dilation[axis] * (kernel[axis] - 1) - widths[2 * axis + 1]
+            widths[2 * axis + 1] += max(0, min(window.stride[axis] - 1, reach))
+        return window._replace(padding=tuple(widths))
+
+    def _is_global(self, x: Tensor, kernel: Sequence[int], padding: Any) -> bool:
+        if is_traced() and not self.rules.is_polyphase:
+            return False  # the trace may meet a larger map
+        return tuple(sizes(x)[2:]) == tuple(kernel) and not any(two(padding))
+
+    def max_pool2d(
+        self, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0,
+        dilation: Any = 1, ceil_mode: bool = False, return_indices: bool = False,
+    ) -> Any:  # fmt: skip
+        if return_indices:
+            return NotImplemented
+        kernel = tuple([int(taps) for taps in two(kernel_size)])
+        if self._is_global(input, kernel, padding) and two(dilation) == (1, 1):
+            return self.adaptive_max_pool2d(_pinned(input), 1)
+
+        def run(x: Tensor, window: Window) -> Tensor:
+            rows, columns = ["constant" if mode == "zeros" else mode for mode in window.modes]
+            if _needs_indices(x) or max(window.dilation) > 1:
+                window = window._replace(row_mode=rows, column_mode=columns)
+                return portable.max_pool2d(x, kernel, window)
+            return sampling.max_pool2d(x, kernel, window.stride, window.padding, rows, columns)
+
+        window = self._pool_window(kernel, stride, padding, dilation, ceil_mode)
+        return self._slide(input, kernel, window, run)
+
+    def avg_pool2d(
+        self, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0,
+        ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: Any = None,
+    ) -> Tensor:  # fmt: skip
+        kernel, given = tuple([int(taps) for taps in two(kernel_size)]), two(padding)
+        if self._is_global(input, kernel, padding) and _is_inexact(input) and not divisor_override:
+            return self.adaptive_avg_pool2d(_pinned(input), 1)
+        divisor = divisor_override or kernel[0] * kernel[1]
+
+        def counts(x: Tensor, window: Window) -> Tensor | None:
+            """How many cells each window holds, if that is not all of them."""
+            counted = [given[side // 2] * count_include_pad for side in range(4)]
+            uncounted = tuple([n - m for n, m in zip(window.padding, counted, strict=True)])
+            if divisor_override or not any(uncounted) or "zeros" not in window.modes:
+                return None
+            one = _constant(x, 1)
+            cells = one.expand(1, 1, x.shape[2] + 2 * counted[0], x.shape[3] + 2 * counted[2])
+            return _filter(cells, one.expand(kernel), window._replace(padding=uncounted))
+
+        def run(x: Tensor, window: Window) -> Tensor:
+            count = counts(x, window)
+            if _is_inexact(x):
+                y = _filter(x, _constant(x, 1 / divisor).expand(kernel), window)
+                return y if count is None else y / (count / divisor).to(y.dtype)
+            sums = functional.avg_pool2d(
+                _padded(x, window), kernel, window.stride, 0, False, True, 1
+            )
+            return sums.div(divisor if count is None else count.long(), rounding_mode="trunc")
+
+        window = self._pool_window(kernel, stride, padding, 1, ceil_mode)
+        return self._slide(input, kernel, window, run)
+
+    def _reduced(self, x: Tensor, y: Tensor) -> Tensor:
+        """`y` has one value for each plane of `x`."""
+        if self.cells:
+            if self.rules.is_polyphase and self.cells.has_margin(sizes(x)):
+                raise self.rules.refusal("it pools the whole of a padded map")
+            self.cells = self.cells.at([axis for axis in self.cells.axes if axis < 2])
+        return y
+
+    def adaptive_avg_pool2d(self, input: Tensor, output_size: Any) -> Any:
+        if two(output_size) != (1, 1):
+            return NotImplemented
+        return self._reduced(input, sampling.global_avg_pool2d(input)[..., None, None])
+
+    def adaptive_max_pool2d(
+        self, input: Tensor, output_size: Any, return_indices: bool = False
+    ) -> Any:
+        if two(output_size) != (1, 1) or return_indices:
+            return NotImplemented
+        if _needs_indices(input):
+            return self._reduced(input, functional.adaptive_max_pool2d(input, 1))
+        return self._reduced(input, sampling.global_max_pool2d(input)[..., None, None])
+
+    def mean(self, input: Tensor, dim: Any = None, keepdim: bool = False, **rest: Any) -> Any:
+        if rest or input.dim() != 4 or not input.is_floating_point():
+            return NotImplemented
+        if not isinstance(dim, tuple | list) or sorted([axis % 4 for axis in dim]) != [2, 3]:
+            return NotImplemented
+        y = self._reduced(input, sampling.global_avg_pool2d(input))
+        return y[..., None, None] if keepdim else y
+
+    # What models do to maps in their own code.
+
+    def pad(
+        self, input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None
+    ) -> Any:
+        modes, cells = self.rules.modes, self.cells
+        if not (modes and cells and cells.is_upright(4)):
+            return NotImplemented
+        left, right, top, bottom, *others = [*pad, 0, 0][: max(len(pad), 4)]
+        widths = fixed([int(width) for width in (top, bottom, left, right)])
+        fill = (value or 0.0) if mode == "constant" and "zeros" in modes else 0.0
+        rows, columns = ["constant" if fill and ours == "zeros" else ours for ours in modes]
+        added = tuple([max(width, 0) for width in widths])
+        y = _padded(input, Window((1, 1), added, (1, 1), 1, rows, columns, fill))
+        if min(widths) < 0:
+            y = functional.pad(y, [min(widths[side], 0) for side in (2, 3, 0, 1)])
+        if any(others):
+            y = functional.pad(y, (0, 0, 0, 0, *others), mode, value)
+        if not (self.rules.is_polyphase and cells.size):
+            return self._resized(y if y is not input else y.clone())
+        if sizes(y)[2] < cells.size[0] or sizes(y)[3] < cells.size[1]:
+            self.rules.resizes("pad")
+        self.cells = cells._replace(margin=(cells.margin[0] + added[0], cells.margin[1] + added[2]))
+        return y if y is not input else y.clone()
+
+    def unfold(
+        self, input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+    ) -> Any:
+        kernel = two(kernel_size)
+        window = self._in_our_modes(window_of(kernel, two(stride), two(padding), two(dilation)))
+        if max(window.stride) > 1:
+            self.rules.strides("unfold")
+
+        def run(x: Tensor, window: Window) -> Tensor:
+            columns = functional.unfold(_padded(x, window), kernel, dilation, 0, stride)
+            return columns.unflatten(2, window.outputs(x.shape[2:], kernel))
+
+        y = self._slide(input, kernel, window, run)
+        self.cells = self.cells and self.cells._replace(form=LOOSE, axes=(2,))
+        return y.flatten(2)
+
+    def interpolate(
+        self, input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest",
+        align_corners: Any = None, recompute_scale_factor: Any = None, antialias: bool = False,
+    ) -> Any:  # fmt: skip
+        rules, old = self.rules, sizes(input)[2:]
+        if "circular" not in (rules.modes or ()) or (size is None) == (scale_factor is None):
+            return NotImplemented
+        scales = None if scale_factor is None else two(scale_factor)
+        new = _new_size(old, size, scales)
+        ratios = [
+            (int(n // m), 1) if n % m == 0 else _lowest_terms(n, m)
+            for n, m in zip(new, old, strict=True)
+        ]
+        is_constant, is_unchanged = tuple(old) == (1, 1), ratios == [(1, 1), (1, 1)]
+        # PyTorch places the new cells by the factor, even where the size had to be rounded.
+        is_rounded = not (scales is None or recompute_scale_factor) and any(
+            [scale * q != p for scale, (p, q) in zip(scales or (), ratios, strict=True)]
+        )
+        is_periodic = is_constant or not (is_rounded or (align_corners and not is_unchanged))
+        if rules.is_polyphase and not (is_periodic and ratios[0][1] == ratios[1][1] == 1):
+            raise rules.refusal(
+                "only upsampling by a whole factor, without align_corners, moves with the image"
+            )
+        if new[0] < old[0] or new[1] < old[1]:
+            rules.strides("interpolate")
+        arguments = mode, align_corners, recompute_scale_factor, antialias
+        if is_constant:
+            y = functional.interpolate(input, size, scale_factor)
+        elif mode.startswith(("nearest", "area")) or (is_unchanged and is_periodic):
+            y = functional.interpolate(input, size, scale_factor, *arguments)
+        elif is_periodic:
+            y = self._interpolate_round(input, ratios, mode, antialias)
+            if is_traced() and size is not None:  # so that another ratio fails
+                y = y.reshape(*y.shape[:2], *two(size))
+        else:
+            raise rules.refusal(
+                "interpolation wraps round only without align_corners, and by a factor that "
+                "gives a whole number of cells"
+            )
+        return self._upsampled(input, y, (ratios[0][0], ratios[1][0]))
+
+    def _interpolate_round(self, x: Tensor, ratios: Any, mode: str, antialias: bool) -> Tensor:
+        """Along an axis, each `q` cells become `p`. So the margins are multiples of `q`."""
+        periods = [
+            math.ceil(_INTERPOLATION_REACH / min(p, q)) * (wanted == "circular")
+            for (p, q), wanted in zip(ratios, self.rules.modes or (), strict=True)
+        ]
+        rows, columns = [count * q for count, (_, q) in zip(periods, ratios, strict=True)]
+        x = _padded(x, Window((1, 1), (rows, rows, columns, columns), (1, 1), 1, *CIRCULAR))
+        size = [x.shape[2 + axis] * p // q for axis, (p, q) in enumerate(ratios)]
+        y = functional.interpolate(x, size, None, mode, antialias=antialias)
+        rows, columns = [count * p for count, (p, _) in zip(periods, ratios, strict=True)]
+        return y[..., rows : -rows or None, columns : -columns or None]
+
+    def getitem(self, input: Tensor, index: Any) -> Any:
+        """`x[..., ::2, ::2]` is a stride too."""
+        cells = self.cells
+        if not (self.rules.downsample and input.dim() == 4 and cells and cells.is_upright(4)):
+            return NotImplemented
+        parts = index_parts(index, 4)
+        stride = step_of(parts[-2]), step_of(parts[-1])
+        if max(stride) == 1 or not all([isinstance(part, slice) for part in parts]):
+            return NotImplemented
+        if self.rules.downsample == "blur":
+            return self._resized(self._blur(input, stride, 1)[index])
+        x = input[parts[0], parts[1]]
+        if cells.has_margin(sizes(x)) or sizes(x)[0] != sizes(input)[0]:
+            return NotImplemented
+        window = Window(stride, (0, 0, 0, 0))
+        self._check_periodic(sizes(x)[2:], sizes(input[index])[2:], window)
+        return self._resized(self._aligned(input, stride)[index])
+
+
+def _needs_indices(x: Tensor) -> bool:
+    """Whether a maximum may be differentiated, now or in an exported program."""
+    return x.requires_grad or is_transformed() or is_exported()
+
+
+def _pinned(x: Tensor) -> Tensor:
+    """Makes a trace fail on another size, for which it would be wrong."""
+    return x.reshape(*x.shape[:2], *sizes(x)[2:]) if is_traced() else x
+
+
+def _typed(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """PyTorch convolves integers of one type in that type, wrapping round."""
+    return y if _is_inexact(x) or x.dtype != weight.dtype else y.long().to(x.dtype)
+
+
+def _new_size(old: Sequence[int], size: Any, scales: Any) -> list[int]:
+    if size is not None:
+        return [untraced(int, n) if isinstance(n, Tensor) else n for n in two(size)]
+    return [
+        n * int(scale) if scale == int(scale) else math.floor(n * scale)
+        for n, scale in zip(old, scales, strict=True)
+    ]

@@ -1,0 +1,319 @@
+"""A pass: one call into a converted model, during which every operation on a tensor is seen.
+
+An operation gets its rule from `Layer`. One that has none runs as it is, and `following` then
+either finds the image's axes in its result or refuses it.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from ...recall import remembered
+from .. import internals
+from ..internals import sizes
+from ..operators import sampling
+from ..rules import Rules
+from . import following, symbolic
+from .cells import LOOSE, MAP, PADDED_WEIGHT, SPECTRUM, Cells
+from .grids import Grid, Image
+from .layers import Layer
+from .maps import HANDED_ON, Maps, guess, tensors_in
+from .recomputation import Resume, Watcher
+
+_RULES = {
+    functional.conv2d: "conv2d",
+    functional.conv_transpose2d: "conv_transpose2d",
+    functional.max_pool2d: "max_pool2d",
+    torch.max_pool2d: "max_pool2d",
+    functional.avg_pool2d: "avg_pool2d",
+    functional.adaptive_avg_pool2d: "adaptive_avg_pool2d",
+    functional.adaptive_max_pool2d: "adaptive_max_pool2d",
+    functional.unfold: "unfold",
+    functional.pad: "pad",
+    internals.c_pad: "pad",
+    functional.interpolate: "interpolate",
+    functional.upsample: "interpolate",
+    functional.upsample_nearest: "interpolate",
+    torch.mean: "mean",
+    Tensor.mean: "mean",
+    Tensor.__getitem__: "getitem",
+    operator.getitem: "getitem",
+}
+_GLOBAL = "adaptive_avg_pool2d", "adaptive_max_pool2d", "mean"  # their rules only fix the rounding
+_QUESTIONS = {"dim", "size", "stride", "numel", "len", "backward", "grad"}
+_VIEWS = {"T", "H", "mT", "mH", "data", "real", "imag"}  # the attributes that are tensors
+_TAKE_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_PLAIN = Layer(Rules())
+
+
+class Pass(TorchFunctionMode):
+    def __init__(self, rules: Rules, maps: Maps, is_resumed: bool = False) -> None:
+        self.rules = rules  # of the innermost converted module that is running
+        self.maps, self.is_resumed = maps, is_resumed
+        self.watcher, self._backward_pass = Watcher(), internals.backward_pass()
+        self._is_interrupted, self.is_compiled = False, torch.compiler.is_dynamo_compiling()
+        internals.show_modes_everything()
+
+    def is_awake(self) -> bool:
+        """Not during another pass, nor in a backward pass that started within this one."""
+        return not self._is_interrupted and self._backward_pass == internals.backward_pass()
+
+    def run(self, rules: Rules, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call `function` in this pass, which may be running already."""
+        other, outer, self.rules = current(), self.rules, rules
+        if other and other is not self:
+            other._is_interrupted = True
+        try:
+            if other is self:
+                return function(*args, **kwargs)
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            self.rules = outer
+            if other:
+                other._is_interrupted = False
+
+    def watch(self) -> None:
+        """`torch.compile` does not take a checkpoint, in which a pass would have side effects."""
+        if not self.is_compiled:
+            self.watcher.look(self.rules, self._resumer)
+
+    def _resumer(self) -> Resume:
+        return functools.partial(Pass, self.rules, self.maps, True)
+
+    def _note(self, operation: str) -> None:
+        if not self.is_compiled:
+            self.watcher.note(self.rules, operation)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not self.is_compiled:
+            return _eagerly(self.__torch_function__, func, types, args, kwargs)
+        kwargs, name = kwargs or {}, _name(func)
+        if name is None or not self.is_awake() or any([issubclass(kind, Proxy) for kind in types]):
+            return func(*args, **kwargs)
+        self.watch()
+        if func is call_layer:
+            return self._apply_rule(*args)
+        x = args[0] if args else kwargs.get("input")
+        ranks = (4,) if _RULES.get(func) == "interpolate" else (3, 4)
+        if func in _RULES and isinstance(x, Tensor) and x.dim() in ranks:
+            keywords = {key: value for key, value in kwargs.items() if key != "input"}
+            result = self._apply_rule(_RULES[func], x, *args[1:], **keywords)
+            if result is not NotImplemented:
+                return result
+        return self._follow(func, name, args, kwargs)
+
+    def _cells_of(self, x: Tensor) -> Cells | None:
+        return self.maps.of(x, self.rules, must_know=self.is_resumed)
+
+    def _apply_rule(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        cells = self._cells_of(x)
+        if name == "pad" and not _pads_a_map(x, cells, *args, **kwargs):
+            return NotImplemented
+        if name not in (*_GLOBAL, "getitem") and x.dim() in (3, 4):
+            cells = self.maps.under_window(x, self.rules)
+        added_axes = int(x.dim() == 3 and name not in ("mean", "getitem"))  # `Layer` adds a batch
+        layer = Layer(self.rules, _moved(cells, added_axes))
+        result = layer.run(name, x, *args, **kwargs)
+        if result is not NotImplemented:
+            if layer.cells:
+                self.maps.put(result, _moved(layer.cells, -added_axes), is_level=True)
+            if name not in _GLOBAL:
+                self._note(name)
+        return result
+
+    def _follow(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        tensors = tensors_in((args[:1] if name in _TAKE_A_TEMPLATE else args, kwargs))
+        if not tensors or name.startswith("new_"):
+            return func(*args, **kwargs)
+        operands = [(x, self._cells_of(x)) for x in tensors]
+        if operands[0][1] is None:
+            operands[0] = tensors[0], self._suspected(name, tensors[0], args, kwargs)
+        if name == "getitem" and operands[0][1]:
+            operands = operands[:1]
+        known = [(x, cells) for x, cells in operands if cells]
+        if not known:
+            return func(*args, **kwargs)
+        leader, cells = known[0]
+        for x, other in known[1:]:
+            if _precedence(x, other) > _precedence(leader, cells):
+                leader, cells = x, other
+        for x, other in known:
+            if other.grid.image is not cells.grid.image:
+                aligned = self._in_line(name, x, other, cells.grid, cells.extents(sizes(leader)))
+                args, kwargs = _replaced((args, kwargs), x, aligned)
+        if name in ("setitem", "copy") and known[-1][0] is tensors[-1] is not tensors[0]:
+            self._check_write(name, tensors[0], *known[-1])
+
+        before = sizes(leader)
+        result = func(*args, **kwargs)
+        for y in tensors_in(result):
+            call = following.Call(name, args, kwargs, self.rules, cells, before, sizes(y))
+            self.maps.put(y, following.follow(call))
+        return result
+
+    def _suspected(self, name: str, x: Tensor, args: Any, kwargs: Any) -> Cells | None:
+        """`x` came from no input. It may be a kernel, but also an image that the model keeps."""
+        if not self.rules.changes_anything:
+            return None
+        if following.is_padding(name):
+            mode = args[2] if name == "pad" and len(args) > 2 else kwargs.get("mode", "constant")
+            if mode == "constant":
+                is_changed = self.rules.modes not in (None, ("zeros", "zeros"))
+                return Cells(PADDED_WEIGHT, (), Grid(Image())) if is_changed else None
+        elif isinstance(x, nn.Parameter) or not (
+            following.is_window(name) or (name == "getitem" and x.dim() == 4)
+        ):
+            return None
+        cells = guess(x, Grid(Image()))._replace(size=None)
+        # A step along the last axis alone is how position encodings pair sines with cosines.
+        return cells.loose(cells.axes[:1] if name == "getitem" else cells.axes)
+
+    def _in_line(self, name: str, x: Tensor, cells: Cells, grid: Grid, extents: Any) -> Tensor:
+        """`x`, a map of another image, shifted to line up with maps of `extents` on `grid`."""
+        is_map = cells.is_upright(4) and x.dim() == 4
+        is_paired = is_map or name not in following.CONTRACTIONS
+        if not (is_paired and math.prod(extents) > 1 and cells.extents(sizes(x)) == extents):
+            return x
+        shifts = grid.lag(cells.grid, self.rules)
+        if shifts is None:
+            return x
+        if not is_map:
+            raise self.rules.refusal(f"{name} combines two images' maps that are not (N, C, H, W)")
+        self._note(name)
+        return sampling.roll(x, shifts)
+
+    def _check_write(self, name: str, target: Tensor, value: Tensor, cells: Cells) -> None:
+        """Writing a map into a larger tensor is a way to pad it."""
+        whole = internals.base_of(target) if name == "copy" else None
+        whole = target if whole is None or whole.dim() != target.dim() else whole
+        if cells.form == MAP:
+            near = [axis + whole.dim() - value.dim() for axis in cells.axes]
+            found = following.located(cells.extents(sizes(value)), sizes(whole), near)
+            if found is None:
+                self.rules.pads("writing to a slice")
+                self.rules.strides("writing to a slice")
+            elif self.maps.known.get(whole) is None or whole is not target:
+                self.maps.put(whole, cells.at(found))
+        elif cells.form == SPECTRUM:
+            self.maps.put(whole, cells)
+
+
+@torch.compiler.assume_constant_result
+@remembered
+def _name(function: Any) -> str | None:
+    """The same for all spellings of one of PyTorch's operations. None if it gives no tensor."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        attribute = getattr(function.__self__, "__name__", "")
+        return attribute if attribute in _VIEWS else None
+    library, name = internals.library_of(function), name.partition(".")[0].strip("_")
+    if library not in (None, "aten", "prims"):
+        return f"{library}::{name}"
+    return None if name in _QUESTIONS or name.startswith("is_") else name
+
+
+def _pads_a_map(x: Tensor, cells: Any, pad: Any, mode: str = "constant", value: Any = None) -> bool:
+    if x.dim() == 3 and len(pad) != 4:  # a batch of signals
+        return False
+    if cells is None:
+        return mode != "constant"  # only a constant could pad a kernel
+    return cells.is_upright(x.dim()) or (cells.form == LOOSE and cells.size is None)
+
+
+def _precedence(x: Tensor, cells: Cells) -> tuple[Any, ...]:
+    """A result takes after the operand that says most about the image, or else the first such."""
+    rank = 3 if cells.form == MAP else 2 if cells.size and cells.axes else cells.form == SPECTRUM
+    count = math.prod(cells.extents(sizes(x))) if cells.form == MAP else bool(cells.axes)
+    return rank, count, cells.form != PADDED_WEIGHT, cells.grid.step
+
+
+def _moved(cells: Any, by: int) -> Any:
+    return cells.at([axis + by for axis in cells.axes]) if cells and by else cells
+
+
+def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
+    if old is new or value is old:
+        return new if value is old else value
+    if isinstance(value, dict):
+        return {key: _replaced(item, old, new) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)([_replaced(item, old, new) for item in value])
+    return value
+
+
+def current() -> Pass | None:
+    passes = [mode for mode in internals.function_modes() if isinstance(mode, Pass)]
+    return passes[-1] if passes and passes[-1].is_awake() else None
+
+
+def call_layer(name: str, x: Any, *arguments: Any) -> Any:
+    """A method of `Layer`, under the rules of the pass if one is running."""
+    if isinstance(x, Proxy):
+        return symbolic.record(x, call_layer, name, x, *arguments)
+    if internals.function_modes() and current():
+        return handle_torch_function(call_layer, (x,), name, x, *arguments)
+    return _PLAIN.run(name, x, *arguments)
+
+
+def _begin(inputs: Any) -> Pass:
+    """For a graph that `torch.fx` traced."""
+    maps = Maps()
+    maps.take(tensors_in(inputs), is_whole=True)
+    return Pass(Rules(), maps)
+
+
+@torch.compiler.disable(reason="a pass through a converted model compiles as one graph, or not")
+def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def under(rules: Rules, function: Any, args: Any, kwargs: Any, is_forward: bool) -> Any:
+    """Call a converted module's method.
+
+    A graph for part of a pass would run while the pass does, and so get the rules twice. After a
+    graph break in a `try` block, `torch.compile` runs this whole function as it is.
+    """
+    try:
+        running = current()
+        if torch.compiler.is_dynamo_compiling() and (running is None or running.is_compiled):
+            return _call(running, rules, function, args, kwargs, is_forward)
+        return _eagerly(_call, running, rules, function, args, kwargs, is_forward)
+    finally:
+        pass
+
+
+def _call(
+    running: Pass | None, rules: Rules, function: Any, args: Any, kwargs: Any, is_forward: bool
+) -> Any:
+    """Join the running pass, or start one.
+
+    The whole model's `forward` always starts from the pixels. Any other call from outside takes up
+    the grids that its inputs were left on, and leaves its own results' for the next.
+    """
+    is_whole, is_compiling = is_forward and rules.is_whole, torch.compiler.is_compiling()
+    if running:
+        running.watch()
+    if not is_compiling and (proxies := symbolic.proxies_in((args, kwargs))):
+        state = running or Pass(rules, Maps())
+        return symbolic.trace(
+            lambda: state.run(rules, function, args, kwargs), proxies, rules, _begin
+        )
+    if running and not is_whole:
+        return running.run(rules, function, args, kwargs)
+
+    earlier = running.maps.known if running else None if is_whole or is_compiling else HANDED_ON
+    maps, inputs = Maps(earlier), tensors_in((args, kwargs))
+    maps.take(inputs, is_whole)
+    result = Pass(rules, maps).run(rules, function, args, kwargs)
+    if earlier is not None:
+        maps.hand_on(inputs, rules)
+    return result
