@@ -209,6 +209,8 @@ def test_arguments_of_the_wrong_type():
         fe.check_equivariance(X, blur)
     with pytest.raises(TypeError, match="one array"):
         fe.check_equivariance(fe.polyphase_downsample2d, X)
+    with pytest.raises(TypeError, match="one array, got list"):
+        fe.check_equivariance(lambda x: [x, x[..., ::2, ::2]], X)
     with pytest.raises(TypeError, match="shift must be an integer"):
         fe.check_equivariance(blur, X, [(0.5, 0)])
 

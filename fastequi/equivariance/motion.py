@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..options import Pair
-from .probe import Probe
+from .probe import Probe, differs, wide_type, widened
 
 _LARGEST_STRIDE = 64
 _CANDIDATES = 3
@@ -48,52 +48,62 @@ def along(axis: int, cells: int) -> Pair:
     return (0, cells) if axis else (cells, 0)
 
 
-def largest_magnitude(y: Array) -> float:
-    wide = widened(y)
-    return float(np.max(abs(wide), initial=0, where=np.isfinite(wide)))
+def guessed(still: Motion, stride: int | None) -> Motion:
+    """Where no shift showed a motion, the shapes' ratio is all there is to measure errors by."""
+    stride = stride or max(1, round(still.size / still.outputs))
+    return still._replace(stride=stride, step=max(1, round(stride * still.outputs / still.size)))
 
 
-def differs(a: Array, b: Array) -> Array:
-    """Where two arrays are not equal. NaN equals NaN."""
-    return (a != b) & ((a == a) | (b == b))
+def gaps_between(y: Array, expected: Array) -> Array:
+    """Zero only where the two are equal, and infinite where just one is finite."""
+    with np.errstate(all="ignore"):
+        gaps = abs(np.subtract(y, expected, dtype=wide_type(y)))
+        if y.dtype.kind in "iu":  # the widest have more digits than a float
+            return np.maximum(gaps, y != expected)
+        if np.isnan(gaps).any():
+            return np.where(differs(y, expected), np.fmin(gaps, np.inf), 0)
+    return gaps
 
 
-def _wide_type(y: Array) -> type:
-    return complex if y.dtype.kind == "c" else float
+class Errors(NamedTuple):
+    """At each pixel of an image, or each entry of a vector, over the samples and the channels."""
 
+    largest: Array  # in the output's variation
+    mean: Array  # likewise
+    excess: Array  # the largest, in tolerances
 
-def widened(y: Array) -> Array:
-    return y.astype(_wide_type(y), copy=False)
+    @property
+    def is_real(self) -> Array:
+        return self.excess > 1
+
+    def real_lines(self, axis: int) -> Array:
+        """Which rows, or which columns, hold a real error."""
+        return self.excess.max(1 - axis) > 1
 
 
 class Meter:
-    """Measures a probe's errors, as shares of its output's largest value."""
+    """Measures a probe's errors. Those up to each plane's `tolerance` count as rounding."""
 
-    def __init__(self, probe: Probe, rtol: float) -> None:
-        self.probe, self.rtol = probe, rtol
-        self.scale = largest_magnitude(probe.base) or 1.0
+    def __init__(self, probe: Probe, scale: float, tolerance: Any, is_given: bool = False) -> None:
+        self.probe, self.scale, self.tolerance = probe, scale, tolerance
+        self.is_given = is_given  # by the caller, and so not to be improved on
+        self.rtol = float(np.max(tolerance)) / scale
 
-    def errors(self, y: Array, expected: Array, axes: Any = None) -> Array:
-        """The largest along `axes`: zero only if all are equal, infinite if just one is finite."""
+    def _errors(self, gaps: Array) -> Errors:
+        axes, tiny = (0, 1) if self.probe.is_image else 0, np.finfo(float).smallest_subnormal
+        largest = gaps.max(axes)
+        if not largest.any():
+            return Errors(largest, largest, largest)
         with np.errstate(all="ignore"):
-            unequal = (y != expected).any(axes)
-            if not unequal.any():
-                return np.zeros(unequal.shape)
-            gaps = np.subtract(y, expected, dtype=_wide_type(y))
-            gaps = abs(gaps) if gaps.dtype.kind == "c" else np.abs(gaps, out=gaps)
-            largest = gaps.max(axes)
-            if np.isnan(largest).any():
-                cells = differs(y, expected)
-                gaps = np.where(cells, np.fmin(gaps, np.inf), 0)
-                unequal, largest = cells.any(axes), gaps.max(axes)
-            sizes = np.maximum(largest / self.scale, np.finfo(float).tiny)
-            return np.where(unequal, sizes, 0)
+            excess = np.where(gaps > 0, gaps / self.tolerance, 0).max(axes)
+            shares = np.where(largest > 0, np.maximum(largest / self.scale, tiny), 0)
+            return Errors(shares, gaps.mean(axes) / self.scale, excess)
 
-    def change(self, shift: Pair) -> Array:
-        """The map of errors for an output that should not move."""
-        return self.errors(self.probe.output(shift), self.probe.base, (0, 1))
+    def change(self, shift: Pair) -> Errors:
+        """The errors of an output that should not move."""
+        return self._errors(gaps_between(self.probe.output(shift), self.probe.base))
 
-    def error_map(self, shift: Pair, motions: tuple[Motion, Motion]) -> Array:
+    def error_map(self, shift: Pair, motions: tuple[Motion, Motion]) -> Errors:
         """The errors at each output pixel. Between multiples of the stride, each sample is
         compared with whichever neighbouring multiple suits it best."""
         y, base = self.probe.output(shift), self.probe.base
@@ -101,13 +111,20 @@ class Meter:
             {cells - cells % motion.stride, cells + -cells % motion.stride}
             for cells, motion in zip(shift, motions, strict=True)
         )
-        maps = []
+        best = None
         for down, right in itertools.product(*neighbours):
             moved = base.take(motions[0].sources(down)[0], 2).take(motions[1].sources(right)[0], 3)
-            maps.append(self.errors(y, moved, 1))
-        errors = np.stack(maps)
-        best = np.minimum(errors, 1).sum((2, 3)).argmin(0)
-        return errors[best, np.arange(len(y))].max(0)
+            gaps = gaps_between(y, moved)
+            if best is not None:
+                new, old = (np.minimum(g.max(1), self.scale).sum((1, 2)) for g in (gaps, best))
+                gaps[new >= old] = best[new >= old]
+            best = gaps
+        assert best is not None
+        return self._errors(best)
+
+    def moving(self, axis: int, motion: Motion) -> tuple[Motion, Motion]:
+        """The motions for shifts along one axis."""
+        return (self.still(0), motion) if axis else (motion, self.still(1))
 
     def still(self, axis: int) -> Motion:
         return Motion(1, 0, self.probe.size[axis], self.probe.base.shape[2 + axis])
@@ -117,21 +134,11 @@ class Meter:
             return range(given[axis], given[axis] + 1)
         return range(1, min(max(self.probe.size[axis] // 2, 1), _LARGEST_STRIDE) + 1)
 
-    def refuse_repeats(self, axis: int, cells: int) -> None:
-        image = self.probe.image
-        if (
-            cells < self.probe.size[axis]
-            and not differs(image, np.roll(image, cells, 2 + axis)).any()
-        ):
-            name = ("rows", "columns")[axis]
-            pattern = f"repeats every {cells} {name}" if cells > 1 else f"has identical {name}"
-            raise ValueError(f"x {pattern}, so shifting it shows nothing; try random noise")
-
     def period(self, axis: int, given: Pair | None) -> int | None:
         """The least shift along an axis whose multiples leave the output as it is."""
         for stride in self.strides(axis, given):
-            self.refuse_repeats(axis, stride)
-            if all(self.change(along(axis, k * stride)).max() <= self.rtol for k in (1, -1, 2)):
+            self.probe.refuse_repeats(axis, stride)
+            if not any(self.change(along(axis, k * stride)).is_real.any() for k in (1, -1, 2)):
                 return stride
         return None
 
@@ -156,10 +163,10 @@ class Meter:
         _, _, size, outputs = self.still(axis)
         for stride in self.strides(axis, given):
             if size % stride == 0 and outputs * stride % size == 0:
-                self.refuse_repeats(axis, stride)
+                self.probe.refuse_repeats(axis, stride)
                 yield stride, outputs * stride // size
         for stride in self.strides(axis, given):
-            self.refuse_repeats(axis, stride)
+            self.probe.refuse_repeats(axis, stride)
             yield from ((stride, step) for step in self._likely_steps(axis, stride))
 
     def _lines(self, y: Array, axis: int) -> Array:
@@ -189,11 +196,10 @@ class Meter:
         return sorted(possible, key=mismatch)[:_CANDIDATES]
 
     def _holds_inside(self, axis: int, motion: Motion) -> bool:
-        motions = (self.still(0), motion) if axis else (motion, self.still(1))
-        border = 0
+        motions, border = self.moving(axis, motion), 0
         for cells in (motion.stride, -motion.stride, 2 * motion.stride):
             if abs(cells) < motion.size:
-                wrong = self.error_map(along(axis, cells), motions).max(1 - axis) > self.rtol
+                wrong = self.error_map(along(axis, cells), motions).real_lines(axis)
                 border = max(border, motion.depths(cells)[wrong].max(initial=-1) + 1)
                 if not self.has_evidence(axis, motion, border):
                     return False
@@ -203,5 +209,5 @@ class Meter:
         """Whether one stride changes anything clear of the border, so that a match there counts."""
         if motion.step == 0:
             return True
-        changed = self.change(along(axis, motion.stride)).max(1 - axis) > self.rtol
+        changed = self.change(along(axis, motion.stride)).real_lines(axis)
         return bool(changed[motion.depths(motion.stride) >= border].any())

@@ -12,7 +12,7 @@ try:
 except ImportError as error:
     raise ImportError("plots need Matplotlib: pip install 'fastequi[plot]'") from error
 
-from .motion import widened
+from .probe import widened
 from .report import Evidence, Report
 
 _EXACT = "#e8f1f8"

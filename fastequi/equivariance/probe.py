@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ class Probe:
             y = self.f(
                 translate(self.x, shift, layout=self.options.layout, device=self.options.device)
             )
-        if y is None or isinstance(y, tuple | dict):
+        if y is None or isinstance(y, tuple | Mapping) or _is_ragged(y):
             raise TypeError(
                 f"f must return one array, got {type(y).__name__}; wrap it to pick the array, as "
                 "in lambda x: f(x)[0]"
@@ -86,24 +85,52 @@ class Probe:
         y = np.moveaxis(y, -1, -3) if channels_last else y
         return y.reshape(first if is_batch and len(y) == first else 1, -1, *y.shape[-2:])
 
+    def refuse_repeats(self, axis: int, cells: int) -> None:
+        image = self.image
+        if cells < self.size[axis] and not differs(image, np.roll(image, cells, 2 + axis)).any():
+            name = ("rows", "columns")[axis]
+            pattern = f"repeats every {cells} {name}" if cells > 1 else f"has identical {name}"
+            raise ValueError(f"x {pattern}, so shifting it shows nothing; try random noise")
+
     def enlarged(self, factors: Pair) -> "Probe":
         """The same function on a larger image, of pixels drawn from the first sample of `x`."""
         draw, size = np.random.default_rng(0).integers, np.multiply(self.size, factors)
         large = self.image[:1, :, draw(self.size[0], size=size), draw(self.size[1], size=size)]
+        return self._on(large)
+
+    def with_image(self, image: Array) -> "Probe | None":
+        """The same function on other values, or None if it does not take them."""
+        try:
+            with np.errstate(all="ignore"):
+                other = self._on(image.astype(self.host.dtype))
+        except Exception:  # `f` is the caller's, and may check its input
+            return None
+        return other if other.base.shape == self.base.shape else None
+
+    def _on(self, image: Array) -> "Probe":
         missing = [axis for axis in range(4) if axis not in self._axes.order]
-        large = large.transpose(*missing, *self._axes.order).reshape(self._axes.pick(large.shape))
-        large = np.ascontiguousarray(large, dtypes.native(large.dtype))
+        x = image.transpose(*missing, *self._axes.order).reshape(self._axes.pick(image.shape))
+        x = np.ascontiguousarray(x, dtypes.native(x.dtype))
         if is_chunked(self.x):
-            return Probe(self.f, sys.modules["dask.array"].from_array(large), self.options)
-        return Probe(self.f, placed(large, origin_of("x", self.x)), self.options)
+            return Probe(self.f, sys.modules["dask.array"].from_array(x), self.options)
+        return Probe(self.f, placed(x, origin_of("x", self.x)), self.options)
 
 
-def default_rtol(x: dtypes.DType, y: dtypes.DType) -> float:
-    """Two thirds of the digits of the coarser floating type. Integer results must be equal."""
-    if dtypes.kind(y) not in "fc":
-        return 0.0
-    floats = (dtype for dtype in (x, y) if dtypes.kind(dtype) in "fc")
-    return math.pow(max(2**-7 if t.kind == "V" else np.finfo(t).eps for t in floats), 2 / 3)
+def differs(a: Array, b: Array) -> Array:
+    """Where two arrays are not equal. NaN equals NaN."""
+    return (a != b) & ((a == a) | (b == b))
+
+
+def wide_type(y: Array) -> type:
+    return complex if y.dtype.kind == "c" else float
+
+
+def widened(y: Array) -> Array:
+    return y.astype(wide_type(y), copy=False)
+
+
+def _is_ragged(y: Any) -> bool:
+    return isinstance(y, list) and len({getattr(item, "shape", None) for item in y}) > 1
 
 
 @contextlib.contextmanager

@@ -1,14 +1,13 @@
 """What `check_equivariance` found, and the words for it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ..arrays import Array
 from ..options import Pair
 
-_FLOAT32_ROUNDING = 1e-5
+_FLOAT32_ROUNDING = 1e-4
 
 
 class Evidence(NamedTuple):
@@ -20,6 +19,7 @@ class Evidence(NamedTuple):
     error_map: Array  # for that shift
     residue: float  # the largest error where the verdict allows none
     interior_errors: dict[Pair, float]
+    means: Mapping[Pair, Array] = {}  # of each row and column where the verdict allows no error
 
     @property
     def is_image(self) -> bool:
@@ -33,13 +33,14 @@ class Report:
     Attributes:
         verdict: "invariant", "equivariant", "adaptive", "strided", "interior" or "broken".
         bitwise: whether the verdict holds to the last bit.
-        errors: each shift's largest error, over the output's largest value.
+        errors: each shift's largest error, over the output's variation.
         stride, upsampling: shifting the input by `stride` moves the output by `upsampling`. Each
             is an integer, or a pair if rows and columns differ.
         border: for "interior", the width in output cells of the band that is not equivariant.
         consistency: for a classifier, the share of shifts that keep the top class; else None.
         causes: those that apply of "stride", "size", "border" and "position".
         rtol: the largest error that counted as rounding.
+        fades: whether the border's errors sink below the rounding, so that it may be wider.
     """
 
     verdict: str
@@ -52,6 +53,7 @@ class Report:
     causes: tuple[str, ...]
     rtol: float
     _evidence: Evidence = field(compare=False)
+    fades: bool = False
 
     def plot(self) -> Any:
         """A Matplotlib figure of where the error lies, and how it varies with the shift."""
@@ -61,6 +63,8 @@ class Report:
 
     def __repr__(self) -> str:
         sentences = [self._finding(), *map(self._cause, self.causes)]
+        if self.fades:
+            sentences.append("Its errors fade into the rounding, so the band may be wider.")
         if self.consistency is not None:
             sentences.append(f"The top class is kept for {self.consistency:.0%} of shifts.")
         return f"{self.verdict}: {' '.join(filter(None, sentences))}"
@@ -87,7 +91,7 @@ class Report:
             f"of the output, {closely}.",
             "strided": f"{moves} everywhere {multiples}, {closely}.",
             "interior": f"{moves} {multiples}, {closely}, {where}.",
-            "broken": f"the output {wrong}: errors reach {residue:.2g} of its largest value.",
+            "broken": f"the output {wrong}: errors reach {residue:.2g} of its variation.",
         }[self.verdict]
 
     def _cause(self, cause: str) -> str:
@@ -97,6 +101,11 @@ class Report:
                 f"The stride {self.stride} does not divide the size {evidence.size[0]}x"
                 f"{evidence.size[1]}, so what wraps around lands between the sampled cells; use a "
                 "size that is a multiple of the stride."
+            )
+        if cause == "border" and self.verdict == "broken":
+            return (
+                "They are largest at the border, which only circular padding hides. A step that "
+                "takes in the whole image, such as a normalisation, would spread them from there."
             )
         if cause == "border":
             if self.border == 0:
@@ -111,10 +120,10 @@ class Report:
                 f"The cause is a stride: it does not change for multiples of {self.stride}. "
                 "Polyphase sampling would keep it for every shift."
             )
-        if evidence.residue < _FLOAT32_ROUNDING and np.finfo("f4").eps > self.rtol:
+        if evidence.residue < _FLOAT32_ROUNDING:
             return (
-                "Either f depends slightly on position, or it rounds more coarsely than its types "
-                f"suggest; if so, pass a larger rtol than {self.rtol:.1e}."
+                "Either f depends slightly on position, or it rounds more coarsely than was "
+                f"allowed for; if so, pass a larger rtol than {self.rtol:.1e}."
             )
         if evidence.is_image:
             return "No border or stride explains that: f depends on position."
