@@ -1,9 +1,12 @@
-"""A pretrained ResNet-18 under circular shifts of a photograph, before and after conversion.
+"""A pretrained ResNet-18 under circular shifts and under real ones, before and after conversion.
+
+Polyphase sampling makes it invariant to circular shifts only. When a window slides over a larger
+photograph, new pixels enter, another grid may win, and the result jumps.
 
 The weights are timm/resnet18.a1_in1k by Ross Wightman (Apache 2.0), 47 MB from Hugging Face. The
-photograph is scikit-image's `chelsea`, by Stefan van der Walt (CC0).
+photographs come with scikit-image, whose documentation of `skimage.data` credits each.
 
-Usage: python shift_consistency.py [number of shifts, 64 by default]
+Usage: python shift_consistency.py [number of shifts, at most and by default 32]
 """
 
 import sys
@@ -13,12 +16,16 @@ import matplotlib.pyplot as plt
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
-from skimage import data, transform
+from skimage import color, data, transform
 from torch import nn
 
 from fastequi.torch import convert
 
-SHIFTS = range(int(sys.argv[1]) if sys.argv[1:] else 64)
+SHIFTS = range(1 + min(int(sys.argv[1]) if sys.argv[1:] else 32, 32))
+PHOTOS = (
+    data.chelsea, data.astronaut, data.camera, data.clock, data.coffee, data.coins,
+    data.hubble_deep_field, data.retina, data.rocket,
+)  # fmt: skip
 MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
 
@@ -54,43 +61,70 @@ def resnet18():
     return model.eval()
 
 
+def prepared(photo):
+    """The photograph's middle square, at 256x256, as the network expects it."""
+    photo, side = photo if photo.ndim == 3 else color.gray2rgb(photo), min(photo.shape[:2])
+    top, left = (photo.shape[0] - side) // 2, (photo.shape[1] - side) // 2
+    photo = transform.resize(photo[top : top + side, left : left + side], (256, 256))
+    return (
+        ((torch.from_numpy(photo).float() - MEAN) / DEVIATION).permute(2, 0, 1)[None].contiguous()
+    )
+
+
+def window(photo, column):
+    return photo[..., 16:240, column : column + 224]
+
+
+def largest_jump(model, start, end):
+    """Halve the way between two images 20 times, keeping the half with the larger change."""
+    ends = [(x, model(x)) for x in (start, end)]
+    for _ in range(20):
+        middle = (ends[0][0] + ends[1][0]) / 2
+        logits = model(middle)
+        nearer = min((0, 1), key=lambda side: (ends[side][1] - logits).abs().max())
+        ends[nearer] = middle, logits
+    return [(first - second).abs().max() for first, second in zip(*ends, strict=True)]
+
+
 torch.set_grad_enabled(False)
-photo = torch.from_numpy(transform.resize(data.chelsea()[:, 75:375], (224, 224))).float()
-x = ((photo - MEAN) / DEVIATION).permute(2, 0, 1)[None].contiguous()
+photos = [prepared(load()) for load in PHOTOS]
+x = window(photos[0], 16).contiguous()
 original = resnet18()
 models = {
     "PyTorch": original,
     "converted": convert(original),
     "circular": convert(original, padding_mode="circular"),
-    "polyphase": convert(original, padding_mode="circular", downsample="polyphase"),
+    "polyphase": convert(original, downsample="polyphase"),
 }
 
-figure, (left, right) = plt.subplots(
-    1, 2, figsize=(10, 4), width_ratios=(2, 3), layout="constrained"
-)
-logits, favourite = {}, original(x).argmax()
+figure, panels = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+rolled, favourite = {}, original(x).argmax()
 for name, model in models.items():
-    logits[name] = torch.cat([model(x.roll((3 * step, step), (2, 3))) for step in SHIFTS])
+    rolled[name] = torch.cat([model(x.roll((3 * step, step), (2, 3))) for step in SHIFTS])
+    slid = torch.stack([model(torch.cat([window(p, step) for p in photos])) for step in SHIFTS])
     seconds = min(timeit.repeat(lambda: model(x), number=1, repeat=len(SHIFTS)))  # noqa: B023
-    change, classes = (logits[name] - logits[name][0]).abs().max(), logits[name].argmax(1)
+    change, flips = (rolled[name] - rolled[name][0]).abs().max(), slid.argmax(2).diff(dim=0) != 0
+    apart, jump = largest_jump(model, window(photos[0], 0), window(photos[0], 32))
     print(
-        f"{name}: {seconds * 1e3:.1f} ms; class {classes[0]} in "
-        f"{(classes == classes[0]).sum()} of {len(SHIFTS)} shifts; logits move by {change:.3g}"
+        f"{name}: {seconds * 1e3:.1f} ms\n"
+        f"  circular shifts move a logit by up to {change:.2g}\n"
+        f"  sliding by a pixel flips the top class {flips.sum()} times in {flips.numel()}\n"
+        f"  between two images {apart:.0e} apart, a logit jumps by {jump:.2g}"
     )
     if name != "converted":  # whose line would hide PyTorch's
-        right.plot(logits[name].softmax(1)[:, favourite], label=name)
+        for panel, logits in zip(panels, (rolled[name], slid[:, 0]), strict=True):
+            panel.plot(logits.softmax(1)[:, favourite], label=name)
 
-difference = (logits["converted"] - logits["PyTorch"]).abs().max()
+difference = (rolled["converted"] - rolled["PyTorch"]).abs().max()
 print(f"The plain conversion's logits are within {difference:.1e} of PyTorch's.")
 assert difference < 1e-4
-assert (logits["polyphase"] == logits["polyphase"][0]).all()
+assert (rolled["polyphase"] == rolled["polyphase"][0]).all()
 
-left.imshow(photo.roll((3 * SHIFTS[-1], SHIFTS[-1]), (0, 1)))
-left.set(title="The largest shift", xticks=[], yticks=[])
-right.set(
+panels[0].set(
+    title="Circular shifts",
     xlabel="Columns shifted (and three times as many rows)",
     ylabel=f"Probability of class {favourite}",
 )
-right.legend()
-figure.supxlabel("Photograph by Stefan van der Walt (CC0), from scikit-image", fontsize="small")
+panels[1].set(title="A window that slides over the photograph", xlabel="Columns moved")
+figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
 figure.savefig("shift_consistency.png")

@@ -11,12 +11,12 @@ from torch.autograd import forward_ad, profiler
 from torch.nn import functional
 from torch.utils import _python_dispatch
 
-from ..recall import remembered
-
 _PLAIN = Tensor, torch.nn.Parameter
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-function_modes = torch.overrides._get_current_function_mode_stack
+function_mode_count = torch._C._len_torch_function_stack
+function_mode_at = torch._C._get_function_stack_at
+c_pad = torch._C._nn.pad
 
 
 def is_transformed() -> bool:
@@ -75,19 +75,13 @@ def library_of(function: Any) -> str | None:
     return function.__module__.rpartition(".")[2] if is_operator else None
 
 
-c_pad = torch._C._nn.pad
-
-
-@torch.compiler.assume_constant_result
-@remembered
-def show_modes_everything() -> bool:
+def show_modes_everything() -> None:
     """Eager code tells function modes of these calls, but `torch.compile` does only if asked."""
     from torch._dynamo.variables.torch import get_overridable_functions
 
     own = [value for value in vars(torch._C._nn).values() if inspect.isbuiltin(value)]
     old = functional.upsample, functional.upsample_nearest, functional.upsample_bilinear
     get_overridable_functions().update(own, old, [functional.hardswish, torch.as_strided])
-    return True
 
 
 def base_of(view: Tensor) -> Tensor | None:
@@ -128,7 +122,8 @@ def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def sizes(x: Tensor) -> tuple[int, ...]:
     """The shape, as numbers even under `torch.jit.trace`."""
-    return untraced(Tensor.size, x) if is_traced() else x.shape
+    shape = x.shape
+    return untraced(Tensor.size, x) if shape and type(shape[0]) is Tensor else shape
 
 
 def constant(function: Callable[..., Any]) -> Callable[..., Any]:

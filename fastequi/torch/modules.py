@@ -12,7 +12,7 @@ from .internals import constant
 from .operators.window import two
 from .rules import Rules
 from .runtime.methods import ruled_members
-from .runtime.passes import call_layer, under
+from .runtime.passes import call_layer, call_layer_under, under
 
 
 class Converted(nn.Module):
@@ -25,7 +25,7 @@ class Converted(nn.Module):
     def fastequi_run(self, name: str, x: Tensor, *rest: Any) -> Any:
         if not self.fastequi_options:
             return call_layer(name, x, *rest)
-        return under(self.fastequi_rules(), lambda x: call_layer(name, x, *rest), (x,), {}, True)
+        return call_layer_under(self.fastequi_rules(), name, x, *rest)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if base_of(self) is type(self) or type(self) is Conv2d:  # it has a public name

@@ -400,6 +400,8 @@ def follow(call: Call) -> Cells:
     """The cells of a call's result."""
     name, cells, before, after = call.name, call.cells, call.before, call.after
     follower = _BY_NAME.get(_kind(name), _any_other)
+    if follower is _any_other and before == after and cells.size == tuple(before[2:]):
+        return cells  # the usual case, of an operation on each cell of a map
     is_cellwise = follower in (_any_other, _indexing) and "norm" not in name
     if call.rules.is_polyphase and not is_cellwise and cells.has_margin(before):
         raise call.rules.refusal(f"{name} takes a padded map, which only a 2-D window may")

@@ -35,21 +35,21 @@ class Image:
         """A copy that is free to choose again the grids that are coarser than `step`."""
         image = Image(lcm(step, self.finest or PIXELS), self.finest)
         if self.offset is not None and image.step != PIXELS:
-            image.offset = self.offset % _tensor(image.step, self.offset)
+            image.offset = self.offset % _factor(image.step, self.offset)
         return image
 
     def phase(self, fine: Pair, coarse: Pair) -> Tensor | None:
         """For each sample, the first cell of a fine grid that is also on the coarse one."""
         if self.offset is None or lcm(coarse, PIXELS) == PIXELS:
             return None
-        return self.offset % _tensor(coarse, self.offset) // _tensor(fine, self.offset)
+        return self.offset % _factor(coarse, self.offset) // _factor(fine, self.offset)
 
     def choose(self, x: Tensor, step: Pair, coarsest: Pair) -> None:
         """Among the coarser grids within those so far, take that on which `x` is strongest."""
         down, along = _ratio(self.step, step)
         known = _rolled(x, self.phase(step, self.step), -1)[..., ::down, ::along]
         phase = sampling.strongest_phase(known, _ratio(coarsest, self.step))
-        offset = phase * _tensor(self.step, phase)
+        offset = phase * _factor(self.step, phase)
         self.step, self.offset = coarsest, offset if self.offset is None else self.offset + offset
 
 
@@ -123,7 +123,9 @@ def _ratio(large: Sequence[int], small: Sequence[int]) -> Pair:
     return large[0] // small[0], large[1] // small[1]
 
 
-def _tensor(pair: Pair, beside: Tensor) -> Tensor:
+def _factor(pair: Pair, beside: Tensor) -> Tensor | int:
+    if pair[0] == pair[1]:
+        return pair[0]
     return untraced(lambda: torch.tensor(pair, device=beside.device))
 
 

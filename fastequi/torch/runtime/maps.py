@@ -1,7 +1,8 @@
 """What one pass through a model knows about its tensors."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,14 +18,36 @@ from .grids import PIXELS, Grid, Image, lcm
 # What the parts of a model, called one by one, hand on to each other. Both die with the tensors.
 HANDED_ON: Any = WeakTensorKeyDictionary()
 _CHOOSERS: Any = WeakTensorKeyDictionary()
+_NESTED = tuple, list, dict
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value
-    is_nested = isinstance(value, tuple | list | dict)
-    return [tensor for item in items for tensor in tensors_in(item)] if is_nested else []
+def found_in(items: Iterable[Any], kind: type) -> list[Any]:
+    """The instances of `kind` among `items`, and in the lists, tuples and dicts there."""
+    found = []
+    for item in items:
+        if issubclass(type(item), kind):  # several times quicker than `isinstance` for tensors
+            found.append(item)
+        elif isinstance(item, _NESTED):
+            found += found_in(item.values() if isinstance(item, dict) else item, kind)
+    return found
+
+
+class _Known:
+    """A `WeakTensorKeyDictionary` for one pass, at a fifth of the cost: dead entries just stay."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[Any, Cells]] = {}
+
+    def __setitem__(self, x: Tensor, cells: Cells) -> None:
+        self._entries[id(x)] = weakref.ref(x), cells
+
+    def get(self, x: Tensor) -> Cells | None:
+        entry = self._entries.get(id(x))
+        return entry[1] if entry and entry[0]() is x else None
+
+    def items(self) -> list[tuple[Tensor, Cells]]:
+        entries = [(reference(), cells) for reference, cells in self._entries.values()]
+        return [(x, cells) for x, cells in entries if x is not None]
 
 
 def guess(x: Tensor, grid: Grid) -> Cells:
@@ -47,7 +70,7 @@ class Maps:
 
     def __init__(self, earlier: Any = None) -> None:
         """`earlier` holds the cells of tensors from before the pass, and is given the new ones."""
-        self.known: Any = {} if torch.compiler.is_dynamo_compiling() else WeakTensorKeyDictionary()
+        self.known: Any = {} if torch.compiler.is_dynamo_compiling() else _Known()
         self.earlier = earlier
         self._levels: list[tuple[int, Cells]] = []  # each grid so far, with its batch size
 
@@ -56,7 +79,7 @@ class Maps:
         given = [None if self.earlier is None else self.earlier.get(x) for x in inputs]
         copies: list[tuple[Image, Image]] = []
         for x, cells in zip(inputs, given, strict=True):
-            if x.dim() == 0 or x in self.known:
+            if x.dim() == 0 or self.known.get(x):
                 continue
             if cells is None or (is_whole and not cells.grid.is_coarse):
                 cells = guess(x, Grid(Image(PIXELS, None if is_whole else PIXELS)))
@@ -69,7 +92,7 @@ class Maps:
             cells = self.known.get(x)
             if self.earlier is HANDED_ON and cells and cells.grid.image.chooser:
                 _check_one_chooser(x, cells.grid.image.chooser, rules)
-        for x, cells in list(self.known.items()):
+        for x, cells in self.known.items():
             if not any([x is given for given in inputs]):
                 self.earlier[x] = cells
 

@@ -16,7 +16,6 @@ from torch.fx import Proxy
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from ...recall import remembered
 from .. import internals
 from ..internals import sizes
 from ..operators import sampling
@@ -25,7 +24,7 @@ from . import following, symbolic
 from .cells import LOOSE, MAP, PADDED_WEIGHT, SPECTRUM, Cells
 from .grids import Grid, Image
 from .layers import Layer
-from .maps import HANDED_ON, Maps, guess, tensors_in
+from .maps import HANDED_ON, Maps, found_in, guess
 from .recomputation import Resume, Watcher
 
 _RULES = {
@@ -52,6 +51,7 @@ _QUESTIONS = {"dim", "size", "stride", "numel", "len", "backward", "grad"}
 _VIEWS = {"T", "H", "mT", "mH", "data", "real", "imag"}  # the attributes that are tensors
 _TAKE_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _PLAIN = Layer(Rules())
+internals.show_modes_everything()
 
 
 class Pass(TorchFunctionMode):
@@ -60,7 +60,6 @@ class Pass(TorchFunctionMode):
         self.maps, self.is_resumed = maps, is_resumed
         self.watcher, self._backward_pass = Watcher(), internals.backward_pass()
         self._is_interrupted, self.is_compiled = False, torch.compiler.is_dynamo_compiling()
-        internals.show_modes_everything()
 
     def is_awake(self) -> bool:
         """Not during another pass, nor in a backward pass that started within this one."""
@@ -97,7 +96,7 @@ class Pass(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() and not self.is_compiled:
             return _eagerly(self.__torch_function__, func, types, args, kwargs)
         kwargs, name = kwargs or {}, _name(func)
-        if name is None or not self.is_awake() or any([issubclass(kind, Proxy) for kind in types]):
+        if name is None or not self.is_awake() or symbolic.has_proxy(types):
             return func(*args, **kwargs)
         self.watch()
         if func is call_layer:
@@ -131,7 +130,7 @@ class Pass(TorchFunctionMode):
         return result
 
     def _follow(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        tensors = tensors_in((args[:1] if name in _TAKE_A_TEMPLATE else args, kwargs))
+        tensors = found_in((args[:1] if name in _TAKE_A_TEMPLATE else args, kwargs), Tensor)
         if not tensors or name.startswith("new_"):
             return func(*args, **kwargs)
         operands = [(x, self._cells_of(x)) for x in tensors]
@@ -155,7 +154,7 @@ class Pass(TorchFunctionMode):
 
         before = sizes(leader)
         result = func(*args, **kwargs)
-        for y in tensors_in(result):
+        for y in found_in((result,), Tensor):
             call = following.Call(name, args, kwargs, self.rules, cells, before, sizes(y))
             self.maps.put(y, following.follow(call))
         return result
@@ -208,8 +207,12 @@ class Pass(TorchFunctionMode):
 
 
 @torch.compiler.assume_constant_result
-@remembered
 def _name(function: Any) -> str | None:
+    return _find_name(function)
+
+
+@functools.lru_cache(4096)
+def _find_name(function: Any) -> str | None:
     """The same for all spellings of one of PyTorch's operations. None if it gives no tensor."""
     name = getattr(function, "__name__", "")
     if name == "__get__":
@@ -251,23 +254,32 @@ def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
 
 
 def current() -> Pass | None:
-    passes = [mode for mode in internals.function_modes() if isinstance(mode, Pass)]
-    return passes[-1] if passes and passes[-1].is_awake() else None
+    for depth in reversed(range(internals.function_mode_count())):
+        mode = internals.function_mode_at(depth)
+        if isinstance(mode, Pass):
+            return mode if mode.is_awake() else None
+    return None
 
 
 def call_layer(name: str, x: Any, *arguments: Any) -> Any:
     """A method of `Layer`, under the rules of the pass if one is running."""
     if isinstance(x, Proxy):
         return symbolic.record(x, call_layer, name, x, *arguments)
-    if internals.function_modes() and current():
+    if internals.function_mode_count() and current():
         return handle_torch_function(call_layer, (x,), name, x, *arguments)
     return _PLAIN.run(name, x, *arguments)
+
+
+def call_layer_under(rules: Rules, name: str, x: Any, *arguments: Any) -> Any:
+    if rules.downsample or isinstance(x, Proxy) or current():
+        return under(rules, lambda x: call_layer(name, x, *arguments), (x,), {}, is_forward=True)
+    return Layer(rules).run(name, x, *arguments)  # a padding mode alone needs no pass
 
 
 def _begin(inputs: Any) -> Pass:
     """For a graph that `torch.fx` traced."""
     maps = Maps()
-    maps.take(tensors_in(inputs), is_whole=True)
+    maps.take(found_in(inputs, Tensor), is_whole=True)
     return Pass(Rules(), maps)
 
 
@@ -302,7 +314,7 @@ def _call(
     is_whole, is_compiling = is_forward and rules.is_whole, torch.compiler.is_compiling()
     if running:
         running.watch()
-    if not is_compiling and (proxies := symbolic.proxies_in((args, kwargs))):
+    if not is_compiling and (proxies := found_in((args, kwargs), Proxy)):
         state = running or Pass(rules, Maps())
         return symbolic.trace(
             lambda: state.run(rules, function, args, kwargs), proxies, rules, _begin
@@ -311,7 +323,7 @@ def _call(
         return running.run(rules, function, args, kwargs)
 
     earlier = running.maps.known if running else None if is_whole or is_compiling else HANDED_ON
-    maps, inputs = Maps(earlier), tensors_in((args, kwargs))
+    maps, inputs = Maps(earlier), found_in((args, kwargs), Tensor)
     maps.take(inputs, is_whole)
     result = Pass(rules, maps).run(rules, function, args, kwargs)
     if earlier is not None:

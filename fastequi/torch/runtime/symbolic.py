@@ -4,15 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Node, Proxy
-from torch.fx.node import map_aggregate
 
 from ..rules import Rules
 
 
-def proxies_in(value: Any) -> list[Proxy]:
-    found: list[Proxy] = []
-    map_aggregate(value, lambda item: found.append(item) if isinstance(item, Proxy) else None)
-    return found
+def has_proxy(types: Any) -> bool:
+    return bool(types) and any([issubclass(kind, Proxy) for kind in types])
 
 
 def record(x: Proxy, function: Callable[..., Any], *arguments: Any) -> Any:
