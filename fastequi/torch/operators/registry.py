@@ -70,7 +70,8 @@ def operator(name: str, definition: Any) -> Operator:
     torch.library.register_vmap(op, run_each, lib=_LIBRARY)
     _LIBRARY.impl(name, run_dispatched, "CompositeExplicitAutograd")
     torch.library.register_fake(op, definition.fake, lib=_LIBRARY)
-    eager = _differentiable(op, evaluate, count, definition) if hasattr(definition, "jvp") else op
+    has_derivative = hasattr(definition, "backward")
+    eager = _differentiable(op, evaluate, count, definition) if has_derivative else evaluate
 
     def call(*arguments: Any) -> Any:
         if not is_recorded():

@@ -70,19 +70,18 @@ class Layer:
         """As PyTorch's layers do, this takes one sample too, and keeps a memory format."""
         if name in ("convolve", "spread", "mean", "getitem"):
             return getattr(self, name)(x, *args, **kwargs)
-        if x.dim() == 3:
+        if x.dim() != 4:
+            if x.dim() != 3:
+                raise ValueError(f"x must have shape (N, C, H, W) or (C, H, W), got {x.shape}")
             y = self.run(name, x[None], *args, **kwargs)
             return y if y is NotImplemented else y[0]
-        if x.dim() != 4:
-            raise ValueError(f"x must have shape (N, C, H, W) or (C, H, W), got {tuple(x.shape)}")
         channels_last = is_channels_last(x)
-        if name.startswith("conv"):
-            weight = args[0] if args else kwargs["weight"]
-            channels_last = channels_last or (weight.dim() == 4 and is_channels_last(weight))
+        if name in ("conv2d", "conv_transpose2d"):
+            channels_last = channels_last or is_channels_last(args[0] if args else kwargs["weight"])
             if channels_last == x.is_contiguous():  # the input is often the smaller to rearrange
                 x = in_format(x, channels_last)
         y = getattr(self, name)(x, *args, **kwargs)
-        return y if y is NotImplemented or y.dim() != 4 else in_format(y, channels_last)
+        return y if y is NotImplemented or name == "unfold" else in_format(y, channels_last)
 
     # Strides and their inverses.
 
@@ -164,13 +163,13 @@ class Layer:
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Any, window: Window, *activation: Any
     ) -> Tensor:
-        bias = per_channel(bias, weight.shape[0])
+        bias = bias if bias is None else per_channel(bias, weight.shape[0])
+        if self is PLAIN:
+            return convolutions.conv2d(x, weight, bias, *window, *activation)
 
         def run(x: Tensor, window: Window) -> Tensor:
             return convolutions.conv2d(x, weight, bias, *window, *activation)
 
-        if self.cells is None and not self.rules.changes_anything:
-            return run(x, window)
         return self._slide(x, sizes(weight)[2:], self._in_our_modes(window), run)
 
     def conv2d(
@@ -418,6 +417,9 @@ class Layer:
         return self._resized(self._aligned(input, stride)[index])
 
 
+PLAIN = Layer(Rules())
+
+
 def _needs_indices(x: Tensor) -> bool:
     """Whether a maximum may be differentiated, now or in an exported program."""
     return x.requires_grad or is_transformed() or is_exported()
@@ -430,7 +432,7 @@ def _pinned(x: Tensor) -> Tensor:
 
 def _typed(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """PyTorch convolves integers of one type in that type, wrapping round."""
-    return y if _is_inexact(x) or x.dtype != weight.dtype else y.long().to(x.dtype)
+    return y if y.dtype == x.dtype or x.dtype != weight.dtype else y.long().to(x.dtype)
 
 
 def _new_size(old: Sequence[int], size: Any, scales: Any) -> list[int]:

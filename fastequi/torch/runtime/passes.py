@@ -23,7 +23,7 @@ from ..rules import Rules
 from . import following, symbolic
 from .cells import LOOSE, MAP, PADDED_WEIGHT, SPECTRUM, Cells
 from .grids import Grid, Image
-from .layers import Layer
+from .layers import PLAIN, Layer
 from .maps import HANDED_ON, Maps, found_in, guess
 from .recomputation import Resume, Watcher
 
@@ -50,7 +50,6 @@ _GLOBAL = "adaptive_avg_pool2d", "adaptive_max_pool2d", "mean"  # their rules on
 _QUESTIONS = {"dim", "size", "stride", "numel", "len", "backward", "grad"}
 _VIEWS = {"T", "H", "mT", "mH", "data", "real", "imag"}  # the attributes that are tensors
 _TAKE_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-_PLAIN = Layer(Rules())
 internals.show_modes_everything()
 
 
@@ -267,7 +266,7 @@ def call_layer(name: str, x: Any, *arguments: Any) -> Any:
         return symbolic.record(x, call_layer, name, x, *arguments)
     if internals.function_mode_count() and current():
         return handle_torch_function(call_layer, (x,), name, x, *arguments)
-    return _PLAIN.run(name, x, *arguments)
+    return PLAIN.run(name, x, *arguments)
 
 
 def call_layer_under(rules: Rules, name: str, x: Any, *arguments: Any) -> Any:
