@@ -89,10 +89,10 @@ def _headline(results: Results) -> str:
     means = {e: _ratio(results.speedups(e, WORKLOADS.values())) for e in OURS}
     layer = results.speedups("layer", WORKLOADS.values())
     return (
-        f"Over {len(layer)} workloads, a layer runs at {means['layer']}x the speed of the fastest "
-        f"peer on each (geometric mean; from {min(layer):.2f}x to {max(layer):.1f}x), and at "
-        f"{means['inexact']}x with `exact=False`. `conv2d` runs at {means['conv2d']}x the speed "
-        "of the fastest peer that also takes its weights in every call."
+        f"On {len(layer)} single layers with random kernels, a `Conv2d` runs at {means['layer']}x "
+        f"the speed of the fastest peer on each (geometric mean; from {min(layer):.2f}x to "
+        f"{max(layer):.1f}x), and at {means['inexact']}x with `exact=False`. `conv2d` runs at "
+        f"{means['conv2d']}x the speed of the fastest peer that also takes its weights in every call."
     )
 
 
