@@ -92,7 +92,8 @@ def _headline(results: Results) -> str:
         f"On {len(layer)} single layers with random kernels, a `Conv2d` runs at {means['layer']}x "
         f"the speed of the fastest peer on each (geometric mean; from {min(layer):.2f}x to "
         f"{max(layer):.1f}x), and at {means['inexact']}x with `exact=False`. `conv2d` runs at "
-        f"{means['conv2d']}x the speed of the fastest peer that also takes its weights in every call."
+        f"{means['conv2d']}x the speed of the fastest peer that also takes its weights in "
+        "every call."
     )
 
 

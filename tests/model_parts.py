@@ -170,6 +170,7 @@ UNCOVERED = {
     "flipped": lambda m, x: _up(m, _down(m, x).flip(3)).flip(3),
     "one sample": lambda m, x: torch.stack([_conv(m, x[n], padding=1) for n in range(2)]),
     "differences": lambda m, x: torch.gradient(x, dim=3)[0] + x.diff(prepend=x[..., :1]),
+    "mask": lambda m, x: _nearest(x[:, :, torch.arange(x.shape[2]) % 2 == 0], (2, 1)),
     "lp pool": lambda m, x: _nearest(F.lp_pool2d(x, 2, 2)),
 }
 PARTS = COVERED | UNCOVERED

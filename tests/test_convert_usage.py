@@ -236,6 +236,34 @@ def test_a_signal_that_is_already_circular_passes():
     assert torch.equal(convert(layer, "circular")(x), layer(x))
 
 
+def test_an_input_is_followed_once_it_has_a_batch_axis():
+    model = Does(lambda m, x: x[None, None].view(1, 1, 4, 2, 4, 2).sum((3, 5)))
+    with pytest.raises(ValueError, match="view subsamples"):
+        polyphase(model)(torch.randn(8, 8))
+
+
+def test_a_method_that_pads_for_the_whole_model(x):
+    class Padding(Does):
+        def predict(self, x):
+            return self(F.pad(x, (2, 2, 2, 2)))
+
+    with pytest.raises(ValueError, match="pools the whole of a padded map"):
+        polyphase(Padding(lambda m, x: x.mean((2, 3)))).predict(x)
+
+
+@pytest.mark.parametrize("mode", [None, "circular"])
+def test_a_converted_model_within_one_that_is_converted_later(mode, x):
+    inner = polyphase(nn.Sequential(down(), up(), up()))
+    assert torch.equal(convert(nn.Sequential(inner), mode)(x), inner(x))
+
+
+def test_lazy_layers_without_rules_can_start_later(x):
+    model = polyphase(nn.Sequential(down(), nn.LazyLinear(12)))
+    assert model(x).shape == (2, 4, 8, 12)
+    with pytest.raises(ValueError, match="is lazy"):
+        convert(nn.LazyBatchNorm2d())
+
+
 def test_a_padded_constant_is_not_taken_for_a_kernel(x):
     model = Does(lambda m: F.conv2d(F.pad(m.weight, (1, 1, 1, 1)), m.weight))
     with pytest.raises(ValueError, match="could have been a kernel"):

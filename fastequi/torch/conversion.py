@@ -101,7 +101,8 @@ def _check(module: Any, rules: Rules) -> None:
             f"layer {rules.name!r} is TorchScript; convert the model before scripting it"
         )
     is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.cls_to_become
-    if is_lazy and _is_converted(module, rules):
+    # It would change its class when it first runs, and lazy buffers cannot be copied.
+    if is_lazy and (_is_converted(module, rules) or list(module.buffers())):
         raise ValueError(f"layer {rules.name!r} is lazy; run the model once before converting it")
     if not rules.changes_anything:
         return
@@ -155,6 +156,10 @@ def _convert(module: Any, rules: Rules) -> None:
         return
     if isinstance(module, modules.Converted) and module.fastequi_options:
         earlier = module.fastequi_rules()
+        if not rules.changes_anything:
+            return
+        # A polyphase model stays a whole one within a larger model that is not.
+        rules.is_whole |= earlier.is_whole and earlier.is_polyphase and not rules.downsample
         rules.modes = rules.modes or earlier.modes
         rules.downsample = rules.downsample or earlier.downsample
         if rules.is_polyphase and rules.modes != CIRCULAR:

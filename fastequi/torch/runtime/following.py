@@ -191,7 +191,7 @@ def _indexing(call: Call) -> Cells:
         return not (part is None or isinstance(part, slice) or _is_scalar(part))
 
     if any([isinstance(part, Tensor) and part.dtype == torch.bool for part in own]):
-        return cells.loose()
+        return _masked(call)
     if any([is_list(part) for part in own]):
         return _gathered(call)
     if any([is_list(part) for part in parts]):
@@ -218,6 +218,12 @@ def _gathered(call: Call) -> Cells:
         else:
             call.rules.pads(call.name)
     elif call.cells.size and call.cells.axes and math.prod(call.after) < math.prod(call.before):
+        call.rules.strides(call.name)
+    return call.cells.loose()
+
+
+def _masked(call: Call) -> Cells:
+    if call.cells.form == MAP:
         call.rules.strides(call.name)
     return call.cells.loose()
 
@@ -376,6 +382,7 @@ _FOLLOWERS: dict[Callable[[Call], Cells], str] = {
     _reshape: "view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze",
     _indexing: "getitem",
     _along: " ".join(_ALONG),
+    _masked: "masked_select",
     _gathered: "take as_strided index",
     _opaque: "grid_sample grid_sampler grid_sampler_2d grid_sampler_3d slice_scatter gradient",
     _fourier: "fft",
@@ -406,6 +413,9 @@ def follow(call: Call) -> Cells:
     if call.rules.is_polyphase and not is_cellwise and cells.has_margin(before):
         raise call.rules.refusal(f"{name} takes a padded map, which only a 2-D window may")
     result = follower(call)
+    is_given_a_batch = len(before) < len(after) == 4 and result.axes == (2, 3)
+    if is_given_a_batch and cells.size is None and cells.extents(before) == list(after[2:]):
+        return result._replace(form=MAP, size=tuple(after[2:]))  # so the input was an image
     is_part_of_input = cells.is_input and name in (*_CROPS, "getitem", "unbind", "select")
     is_rebatched = len(before) == len(after) == 4 and before[0] != after[0]
     is_split = is_part_of_input and math.prod(after) < math.prod(before)

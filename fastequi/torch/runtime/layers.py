@@ -18,6 +18,7 @@ from ..rules import CIRCULAR, Rules
 from .cells import LOOSE, MAP, Cells
 from .following import index_parts, step_of
 from .formats import in_format, is_channels_last
+from .grids import PIXELS, Grid, Image
 
 Run = Callable[[Tensor, Window], Tensor]
 _INTERPOLATION_REACH = 3  # cells; Lanczos' is the widest
@@ -100,7 +101,10 @@ class Layer:
 
     def _resized(self, y: Tensor) -> Tensor:
         if self.cells and self.cells.is_upright(4):
-            self.cells = Cells(MAP, (2, 3), self.cells.grid, tuple(sizes(y)[2:]))
+            grid = self.cells.grid
+            if grid.step != PIXELS and not self.rules.is_polyphase:  # from a part that is
+                grid = Grid(Image())
+            self.cells = Cells(MAP, (2, 3), grid, tuple(sizes(y)[2:]))
         return y
 
     def _blur(self, x: Tensor, against: Sequence[int], stride: Any) -> Tensor:

@@ -82,7 +82,8 @@ class Maps:
             if x.dim() == 0 or self.known.get(x):
                 continue
             if cells is None or (is_whole and not cells.grid.is_coarse):
-                cells = guess(x, Grid(Image(PIXELS, None if is_whole else PIXELS)))
+                grid = Grid(Image(PIXELS, None if is_whole else PIXELS))
+                cells = cells._replace(grid=grid) if cells and cells.form == MAP else guess(x, grid)
             else:
                 cells = cells._replace(grid=Grid(_copy(cells, given, copies), cells.grid.step))
             self.put(x, cells, is_level=True)
@@ -115,7 +116,7 @@ class Maps:
         cells = self.known.get(x)
         if cells is None and self.earlier is not None:
             cells = self.earlier.get(x)
-        if cells is not None or x.dim() != 4 or isinstance(x, nn.Parameter):
+        if cells is not None or isinstance(x, nn.Parameter) or x.dim() != 4:
             return cells
         shape, is_transposed = sizes(x), x.stride(2) < x.stride(3) and min(sizes(x)[2:]) > 1
         size = (shape[3], shape[2]) if is_transposed else (shape[2], shape[3])

@@ -10,6 +10,8 @@ from torch import nn
 
 from .passes import under
 
+_BOUND_LATE = staticmethod, classmethod, functools.partialmethod, functools.singledispatchmethod
+
 
 def _is_own_code(name: str) -> bool:
     """Not what every module has, such as `to` and `state_dict`."""
@@ -38,7 +40,7 @@ def ruled(function: Callable[..., Any], is_forward: bool = False) -> Callable[..
 
 
 class _Unbound:
-    """A static method or a class method, which has rules only if it is reached through a module."""
+    """A static method or the like, which has rules only if it is reached through a module."""
 
     def __init__(self, member: Any) -> None:
         self.member = member
@@ -59,7 +61,7 @@ def ruled_members(base: type) -> dict[str, Any]:
             continue
         if isinstance(member, FunctionType):
             members[name] = ruled(member, name in ("forward", "__call__"))
-        elif isinstance(member, staticmethod | classmethod):
+        elif isinstance(member, _BOUND_LATE):
             members[name] = _Unbound(member)
         elif type(member) is property and member.fget:
             members[name] = member.getter(ruled(member.fget))

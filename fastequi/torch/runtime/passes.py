@@ -47,7 +47,7 @@ _RULES = {
     operator.getitem: "getitem",
 }
 _GLOBAL = "adaptive_avg_pool2d", "adaptive_max_pool2d", "mean"  # their rules only fix the rounding
-_QUESTIONS = {"dim", "size", "stride", "numel", "len", "backward", "grad"}
+_QUESTIONS = {"dim", "size", "stride", "numel", "len", "backward", "grad", "set"}
 _VIEWS = {"T", "H", "mT", "mH", "data", "real", "imag"}  # the attributes that are tensors
 _TAKE_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 internals.show_modes_everything()
