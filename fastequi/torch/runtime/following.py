@@ -418,6 +418,8 @@ def follow(call: Call) -> Cells:
         return result._replace(form=MAP, size=tuple(after[2:]))  # so the input was an image
     is_part_of_input = cells.is_input and name in (*_CROPS, "getitem", "unbind", "select")
     is_rebatched = len(before) == len(after) == 4 and before[0] != after[0]
-    is_split = is_part_of_input and math.prod(after) < math.prod(before)
+    is_split = (
+        is_part_of_input and before != after and cells.extents(before) == result.extents(after)
+    )
     is_other_image = (is_rebatched or is_split) and follower not in (_reshape, _permutation)
     return result.detached() if is_other_image and result.form == MAP else result
