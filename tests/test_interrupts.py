@@ -85,6 +85,7 @@ LONG_CALLS = {
         ones(1, 1, 1500, 1500, dtype="f8"), (1, 1, 501, 501), ones(1, 1, 1000, 1000, dtype="f8")
     ),
     "pooling": lambda: fastequi.avg_pool2d(ones(1, 2_000_000), (1, 100_000), 1),
+    "tall windows": lambda: fastequi.max_pool2d(ones(60_000, 256), (30_000, 1), 1),
     "one plane": lambda: fastequi.global_max_pool2d(np.broadcast_to(ones(4096), (10**7, 4096))),
 }
 

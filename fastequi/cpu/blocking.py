@@ -9,6 +9,7 @@ from .. import threads
 from ..kernels.cpu.blocks import Extent
 from ..kernels.cpu.target import L1_BYTES, L2_BYTES
 
+LONGEST_TASK = 5e6  # cycles; Ctrl-C waits for tasks, since a checkpoint would slow their loops
 _TASK_CYCLES = 300
 _LAUNCH_CYCLES = 5000
 _LATENESS = 0.15

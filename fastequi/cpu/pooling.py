@@ -1,5 +1,6 @@
 """Plan the local pools."""
 
+import math
 from typing import Any
 
 from ..dtypes import format_of
@@ -14,10 +15,11 @@ from ..kernels.cpu.target import LINE_BYTES
 from ..problem import Problem, View
 from ..schedule import Schedule
 from . import jobs, staging
-from .blocking import Cost, choose_blocks, round_up
+from .blocking import LONGEST_TASK, Cost, choose_blocks, round_up
 from .channelwise import whole_of
 
 _LONGEST_STEP = 4
+_MANY_TAPS = 64  # in a pass; with fewer, a block ends long before Ctrl-C is due
 
 
 def _strides(shape: Axes, size: int, interleaved: bool) -> Axes:
@@ -72,9 +74,11 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
     uses = is_padded or not reads_x, by_column, not writes_out
     whole = whole_of(out.shape)._replace(groups=out.shape.channels * parts)
     grain = Extent(1, 1, 4 * lanes, 1, 1) if interleaved else Extent(1, 1, parts, 1, 4 * lanes)
-    blocking, tables = choose_blocks(whole, grain, cost, available), Tables()
+    longest = math.inf if any(uses[:2]) else LONGEST_TASK  # otherwise scratch bounds a block
+    blocking, tables = choose_blocks(whole, grain, cost, available, longest=longest), Tables()
     lines, _, (staged, by_columns, results), ends = layout(blocking.block)
     form, averages = format_of(work), operation == "average"
+    is_slow = (max(rows.taps, columns.taps) if by_column else problem.area) > _MANY_TAPS
     details = pool.Pooling(
         Grid(whole, blocking.block),
         pool.Motion(rows.size, rows.taps, rows.stride, rows.before),
@@ -84,8 +88,8 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
         stage(),
         staging.staging(tables, x, slides, lines, staged, types, work),
         staged,
-        pool.fold(form, averages, 1, 1) if by_column else 0,
-        pool.fold(form, averages, step, group),
+        pool.fold(form, averages, 1, 1, is_slow) if by_column else 0,
+        pool.fold(form, averages, step, group, is_slow),
         group > 1,
         ends[0] * by_column,
         by_columns,

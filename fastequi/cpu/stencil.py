@@ -24,13 +24,12 @@ from ..kernels.cpu.tiles import COLUMN_ROWS
 from ..problem import Problem
 from ..schedule import Declined, Schedule
 from . import footprints, jobs, staging
-from .blocking import Cost, ceil_div, choose_blocks, round_up, tile_count
+from .blocking import LONGEST_TASK, Cost, ceil_div, choose_blocks, round_up, tile_count
 from .packing import Panels, interleaved_panel, packer, panels_of
 
 _TALLEST = 7  # a taller kernel's rows outnumber the ways of a cache set
 _LONGEST_TABLE = 1 << 18
 _MOST_PATCHES = 1 << 10
-_LONGEST_TASK = 5e6  # cycles; Ctrl-C waits for tasks, since a checkpoint would slow their loops
 
 
 class _InPlace(ABC):
@@ -60,7 +59,7 @@ class _InPlace(ABC):
             tallest = 4 * self.grain.rows if problem.options.activation else self.whole.rows
             largest = self.whole._replace(rows=tallest)
             self.blocking = choose_blocks(
-                self.whole, self.grain, self.cost, available, largest, _LONGEST_TASK
+                self.whole, self.grain, self.cost, available, largest, LONGEST_TASK
             )
             self.cycles = self.blocking.cycles
 

@@ -17,7 +17,6 @@ from .records import call_routine, load_record
 from .stage import Stage
 
 _ABREAST = 4
-_MANY_TAPS = 64  # with fewer, a whole block is quick
 _Place = tuple[Value, Value]  # the addresses of a window and of its result
 
 
@@ -74,10 +73,11 @@ def _joined(parts: list[Value]) -> Value:
 
 
 @traced_routine(Fold)
-def fold(job: Any, form: str, averages: bool, step: int, group: int) -> None:
+def fold(job: Any, form: str, averages: bool, step: int, group: int, is_slow: bool) -> None:
     """target = the fold of source[down, across], with the target's fastest axis in the lanes.
 
     Along that axis, vectors take every `step`th `group` of values: a pixel with few channels.
+    Only a slow fold has checkpoints, which cost a small window up to a third of its time.
     """
     block, size = job.block, int(form[2:])
 
@@ -104,7 +104,7 @@ def fold(job: Any, form: str, averages: bool, step: int, group: int) -> None:
         whole = inner.length - inner.length % (_ABREAST * used)
         for corner in walk(outer, block.source, block.target):
             for first in loop(0, lines.length, _ABREAST):
-                with when(job.down.cells * job.across.cells > _MANY_TAPS):
+                if is_slow:
                     checkpoint(job.watch)
                 stop = minimum(first + _ABREAST, lines.length)
                 for line in loop(first, select(whole > 0, stop, 0)):
