@@ -1,4 +1,4 @@
-"""`python -m bench.avx2`: the workloads with every library held to AVX2, for docs/speed.md."""
+"""`python -m bench.avx2`: the workloads with every library held to AVX2."""
 
 import os
 from statistics import geometric_mean
@@ -37,7 +37,6 @@ def main() -> None:
     text = figures.table(
         ["Group", "layer", "Its worst", "`exact=False`"], map(row, groups, groups.values())
     )
-    figures.fill_in("docs/speed.md", {"avx2": text})
     print(text)
 
 
