@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -127,6 +128,8 @@ COVERED = {
     "strips": _strips,
     "image pooling": lambda m, x: x + F.interpolate(F.adaptive_avg_pool2d(x, 1), x.shape[2:]),
     "attention": _attention,
+    "numpy's axes": lambda m, x: x.permute(*np.arange(4)).flip(np.int64(1)),
+    "windows of channels": lambda m, x: x + x.unfold(1, 3, 1).sum((1, 4))[:, None],
     "roll": lambda m, x: x.roll(1, 3) * x.chunk(2, 1)[0].sum(1, keepdim=True).tanh(),
     "spectrum": lambda m, x: torch.fft.irfft2(torch.fft.rfft2(x) * 2),
 }

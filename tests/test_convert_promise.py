@@ -160,13 +160,13 @@ EXPORTERS = {
     "onnx": _onnx(dynamo=True),
     "traced onnx": _onnx(dynamo=False),
 }
-# PyTorch cannot export these to ONNX, converted or not.
-NOT_FOR_ONNX = {"antialias", "attention", "spectrum", "pad a kernel"}
+# One of PyTorch's exporters fails on each of these, converted or not.
+NOT_EXPORTED = {"antialias", "attention", "spectrum", "pad a kernel", "numpy's axes"}
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
-@given(names=parts(set(COVERED) - NOT_FOR_ONNX), option=st.sampled_from(list(OPTIONS)))
+@given(names=parts(set(COVERED) - NOT_EXPORTED), option=st.sampled_from(list(OPTIONS)))
 @example(names=["layers down and up", "pools"], option="plain")
 @example(names=["shift by padding", "pools", "bilinear"], option="circular")
 @example(names=["pad", "slices"], option="polyphase")

@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 torch = pytest.importorskip("torch")
-from model_parts import CHECKPOINTS, Model  # noqa: E402
+from model_parts import CHECKPOINTS, Model, on_torus  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.nn.utils import parametrizations, parametrize, prune  # noqa: E402
@@ -262,6 +262,12 @@ def test_lazy_layers_without_rules_can_start_later(x):
     assert model(x).shape == (2, 4, 8, 12)
     with pytest.raises(ValueError, match="is lazy"):
         convert(nn.LazyBatchNorm2d())
+
+
+@pytest.mark.parametrize("name", ["windows", "pixel shuffle", "pool3d", "fraction", "shrink"])
+def test_a_padding_mode_leaves_resampling_alone(name, x):
+    model = Model([name])
+    assert_close(convert(model, "circular")(x), on_torus(model, x), atol=1e-4, rtol=1e-4)
 
 
 def test_a_padded_constant_is_not_taken_for_a_kernel(x):

@@ -11,12 +11,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..internals import constant, sizes
 from ..rules import Rules
 from .cells import LOOSE, MAP, SPECTRUM, Cells
+
+_INTEGERS = int, np.integer, torch.SymInt
 
 
 class Call(NamedTuple):
@@ -36,10 +39,11 @@ class Call(NamedTuple):
 
     def dims(self, position: int, *names: str, default: Any = ()) -> list[int]:
         given = self.argument(position, *names, "dim", "dims", "axis", default=default)
-        if isinstance(given, int) and self.name in ("flip", "permute"):
+        if isinstance(given, _INTEGERS) and self.name in ("flip", "permute"):
             given = self.args[position:] or given
         given = given if isinstance(given, tuple | list) else [given]
-        return [dim % len(self.before) for dim in given if type(dim) is int]
+        numbers = [dim for dim in given if isinstance(dim, _INTEGERS) and type(dim) is not bool]
+        return [int(dim) % len(self.before) for dim in numbers]
 
 
 def located(extents: Sequence[int], shape: Sequence[int], near: Sequence[int]) -> Any:
@@ -52,7 +56,7 @@ def located(extents: Sequence[int], shape: Sequence[int], near: Sequence[int]) -
     return None
 
 
-def _compared(call: Call, axes: Sequence[int], mode: str | None = None) -> Cells:
+def _compared(call: Call, axes: Sequence[int]) -> Cells:
     """The image's axes are now `axes`, with whatever extents."""
     cells, rules = call.cells.at(axes), call.rules
     old, new = call.cells.extents(call.before), cells.extents(call.after)
@@ -62,7 +66,7 @@ def _compared(call: Call, axes: Sequence[int], mode: str | None = None) -> Cells
     if (new[0] < old[0] or new[1] < old[1]) and call.name not in _CROPS:
         rules.strides(call.name)
     if (new[0] > old[0] or new[1] > old[1]) and not _is_upsampler(call.name):
-        rules.pads(call.name, mode)
+        rules.pads(call.name)
     return cells._replace(size=(new[0], new[1]))
 
 
@@ -127,6 +131,18 @@ def _covering(before: Sequence[int], axis: int, after: Sequence[int]) -> list[in
     ]
 
 
+def _map_after_reshape(cells: Any, spread: list[list[int]], before: Any, after: Any) -> Any:
+    """The axes of its rows and columns, if the result is a map again."""
+    split = [covering for covering in spread if len(covering) > 1]
+    if cells.form == LOOSE and split:
+        return located(cells.size, after, split[-1][-2:])
+    if cells.form == MAP and all([len(covering) == 1 for covering in spread]):
+        return located(cells.size, after, [spread[0][0], spread[1][0]])
+    if cells.form == MAP and 1 in cells.size:  # an axis of one cell covers nothing
+        return located(cells.size, after, [a + len(after) - len(before) for a in cells.axes])
+    return None
+
+
 def _reshape(call: Call) -> Cells:
     cells, before, after = call.cells, call.before, call.after
     if tuple(before) == tuple(after):
@@ -135,21 +151,15 @@ def _reshape(call: Call) -> Cells:
     axes = sorted({new for covering in spread for new in covering})
     if cells.size is None or cells.form == SPECTRUM:
         return cells.at(axes)
-    found = None
-    if cells.form == MAP and all([len(covering) == 1 for covering in spread]):
-        found = located(cells.size, after, [spread[0][0], spread[1][0]])
-    elif cells.form == MAP and 1 in cells.size:
-        found = located(cells.size, after, [a + len(after) - len(before) for a in cells.axes])
-    elif cells.form == LOOSE and any([len(covering) > 1 for covering in spread]):
-        found = located(cells.size, after, [c for c in spread if len(c) > 1][-1][-2:])
+    found = _map_after_reshape(cells, spread, before, after)
     if found and all([axis in axes or after[axis] == 1 for axis in found]):
-        if call.rules.is_polyphase and cells.grid.is_coarse and 1 < after[0] < before[0]:
-            samples = cells.grid.image.offset
-            if samples is not None and after[0] < sizes(samples)[0]:
-                raise call.rules.refusal(
-                    f"{call.name} regroups a batch whose samples each have a grid of their own"
-                )
+        offsets = cells.grid.image.offset if cells.grid.is_coarse else None
+        if offsets is not None and 1 < after[0] < min(before[0], sizes(offsets)[0]):
+            raise call.rules.refusal(
+                f"{call.name} regroups a batch whose samples each have a grid of their own"
+            )
         return cells._replace(form=MAP, axes=found)
+    # Flattened cells may share an axis with other things, but not be cut up.
     whole = [axis for axis in axes if after[axis] % (cells.size[0] * cells.size[1]) == 0]
     if (cells.form == MAP or not whole) and any([len(covering) > 1 for covering in spread]):
         call.rules.strides(call.name)
@@ -172,7 +182,7 @@ def step_of(part: Any) -> int:
 
 
 def _is_scalar(part: Any) -> bool:
-    return isinstance(part, int | torch.SymInt) or (isinstance(part, Tensor) and part.dim() == 0)
+    return isinstance(part, _INTEGERS) or (isinstance(part, Tensor) and part.dim() == 0)
 
 
 def _indexing(call: Call) -> Cells:
@@ -244,6 +254,16 @@ def _along(call: Call) -> Cells:
         return cells._replace(size=(call.after[cells.axes[0]], call.after[cells.axes[1]]))
     call = call._replace(cells=cells)
     return _gathered(call) if on_image and call.name not in ("flip", "roll") else _any_other(call)
+
+
+def _sliding(call: Call) -> Cells:
+    """`Tensor.unfold`, which adds an axis at the end for the cells of each window."""
+    if call.dims(1, "dimension")[0] not in call.cells.axes:
+        return call.cells
+    call.rules.resizes("unfold")
+    if call.argument(3, "step") > 1:
+        call.rules.strides("unfold")
+    return call.cells.loose(call.cells.axes)
 
 
 def _fourier(call: Call) -> Cells:
@@ -384,10 +404,12 @@ _FOLLOWERS: dict[Callable[[Call], Cells], str] = {
     _along: " ".join(_ALONG),
     _masked: "masked_select",
     _gathered: "take as_strided index",
-    _opaque: "grid_sample grid_sampler grid_sampler_2d grid_sampler_3d slice_scatter gradient",
-    _fourier: "fft",
-    _padding: "pad",
-    _window: "pool",
+    _sliding: "Tensor.unfold",
+    _opaque: "<foreign> grid_sample grid_sampler grid_sampler_2d grid_sampler_3d slice_scatter "
+    "gradient",
+    _fourier: "<fft>",
+    _padding: "<padding>",
+    _window: "<window>",
 }
 _BY_NAME = {name: follower for follower, names in _FOLLOWERS.items() for name in names.split()}
 
@@ -395,18 +417,31 @@ _BY_NAME = {name: follower for follower, names in _FOLLOWERS.items() for name in
 @constant
 @functools.cache
 def _kind(name: str) -> str:
-    """The name under which an operation stands in `_BY_NAME`, if at all."""
-    if "::" in name:  # another library's
-        return "grid_sample"
+    """An operation's name, or that of its family in angle brackets."""
+    if name in _BY_NAME:
+        return name
+    if "::" in name:
+        return "<foreign>"
     if name.startswith("fft_") and "shift" not in name:
-        return "fft"
-    return "pad" if is_padding(name) else "pool" if is_window(name) else name
+        return "<fft>"
+    return "<padding>" if is_padding(name) else "<window>" if is_window(name) else name
+
+
+def _is_another_image(call: Call, result: Cells) -> bool:
+    """Whether the result has other samples, or is a slice of an input's channels."""
+    before, after = call.before, call.after
+    if len(before) == len(after) == 4 and before[0] != after[0]:
+        return True
+    is_slice = call.name in (*_CROPS, "getitem", "unbind", "select") and before != after
+    return call.cells.is_input and is_slice and call.cells.extents(before) == result.extents(after)
 
 
 def follow(call: Call) -> Cells:
     """The cells of a call's result."""
     name, cells, before, after = call.name, call.cells, call.before, call.after
     follower = _BY_NAME.get(_kind(name), _any_other)
+    if not cells.axes and follower is not _fourier:
+        return cells
     if follower is _any_other and before == after and cells.size == tuple(before[2:]):
         return cells  # the usual case, of an operation on each cell of a map
     is_cellwise = follower in (_any_other, _indexing) and "norm" not in name
@@ -416,10 +451,5 @@ def follow(call: Call) -> Cells:
     is_given_a_batch = len(before) < len(after) == 4 and result.axes == (2, 3)
     if is_given_a_batch and cells.size is None and cells.extents(before) == list(after[2:]):
         return result._replace(form=MAP, size=tuple(after[2:]))  # so the input was an image
-    is_part_of_input = cells.is_input and name in (*_CROPS, "getitem", "unbind", "select")
-    is_rebatched = len(before) == len(after) == 4 and before[0] != after[0]
-    is_split = (
-        is_part_of_input and before != after and cells.extents(before) == result.extents(after)
-    )
-    is_other_image = (is_rebatched or is_split) and follower not in (_reshape, _permutation)
-    return result.detached() if is_other_image and result.form == MAP else result
+    keeps_samples = follower in (_reshape, _permutation) or result.form != MAP
+    return result if keeps_samples or not _is_another_image(call, result) else result.detached()

@@ -220,6 +220,8 @@ def _find_name(function: Any) -> str | None:
     library, name = internals.library_of(function), name.partition(".")[0].strip("_")
     if library not in (None, "aten", "prims"):
         return f"{library}::{name}"
+    if name == "unfold" and function is not functional.unfold:
+        return "Tensor.unfold"
     return None if name in _QUESTIONS or name.startswith("is_") else name
 
 
