@@ -92,14 +92,11 @@ def choose_blocks(
         workers == 1 and price.scratch_bytes <= L1_BYTES and price.cycles <= longest
     )
     while wasted < _PATIENCE and (halves := list(_halves(whole, current.block, grain))):
-        current, price = (
-            min(map(judge, halves), key=lambda blocking: blocking.cycles),
-            cost(best.block),
-        )
+        current = min(map(judge, halves), key=lambda blocking: blocking.cycles)
+        price = cost(best.block)
         is_too_large = price.scratch_bytes > 2 * L2_BYTES or price.cycles > longest
-        best, wasted = (
-            (current, 0) if current.cycles < best.cycles or is_too_large else (best, wasted + 1)
-        )
+        is_better = current.cycles < best.cycles or is_too_large
+        best, wasted = (current, 0) if is_better else (best, wasted + 1)
     return best._replace(tasks=0, threads=1) if is_empty else best
 
 

@@ -155,9 +155,9 @@ def _convert(module: Any, rules: Rules) -> None:
     if not _is_converted(module, rules):
         return
     if isinstance(module, modules.Converted) and module.fastequi_options:
-        earlier = module.fastequi_rules()
         if not rules.changes_anything:
             return
+        earlier = module.fastequi_rules()
         # A polyphase model stays a whole one within a larger model that is not.
         rules.is_whole |= earlier.is_whole and earlier.is_polyphase and not rules.downsample
         rules.modes = rules.modes or earlier.modes

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -84,7 +84,7 @@ def show_modes_everything() -> None:
     get_overridable_functions().update(own, old, [functional.hardswish, torch.as_strided])
 
 
-def base_of(view: Tensor) -> Tensor | None:
+def viewed_by(view: Tensor) -> Tensor | None:
     return view._base
 
 
@@ -102,22 +102,16 @@ def needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
     )
 
 
-@contextlib.contextmanager
-def _untraced() -> Iterator[None]:
-    state, set_state = torch._C._get_tracing_state(), torch._C._set_tracing_state  # type: ignore[attr-defined]
-    set_state(None)
-    try:
-        yield
-    finally:
-        set_state(state)
-
-
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` out of `torch.jit.trace`'s sight, which takes the result for a constant."""
     if not is_traced():
         return function(*arguments)
-    with _untraced():
+    state, set_state = torch._C._get_tracing_state(), torch._C._set_tracing_state  # type: ignore[attr-defined]
+    set_state(None)
+    try:
         return function(*arguments)
+    finally:
+        set_state(state)
 
 
 def sizes(x: Tensor) -> tuple[int, ...]:

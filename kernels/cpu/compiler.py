@@ -37,7 +37,7 @@ def sources_digest() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
-def _digest(*identity: Any) -> str:
+def digest(*identity: Any) -> str:
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
 
@@ -49,7 +49,7 @@ def _renamed(function: Any, name: str, variant: Hashable, scope: dict[str, Any])
     """
     identity = sources_digest(), variant, config.CPU_NAME, sorted(target.FEATURES)
     copy = python_types.FunctionType(function.__code__, function.__globals__ | scope)
-    copy.__qualname__ = f"{name}_{_digest(*identity)}"
+    copy.__qualname__ = f"{name}_{digest(*identity)}"
     return copy
 
 
@@ -67,7 +67,7 @@ class _Entries(NamedTuple):
     stem: Path
 
     def path(self, key: Any) -> Path:
-        return Path(f"{self.stem}.{_digest(key, numba.__version__, llvmlite.__version__)}.nbc")
+        return Path(f"{self.stem}.{digest(key, numba.__version__, llvmlite.__version__)}.nbc")
 
     def load(self, key: Any) -> Any:
         content = storage.read(self.path(key))

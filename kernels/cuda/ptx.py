@@ -1,6 +1,5 @@
 """Compile a kernel for a GPU, which need not be present. Every PTX intrinsic is in this module."""
 
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from .. import storage
-from ..cpu.compiler import cache_folder, sources_digest
+from ..cpu.compiler import cache_folder, digest, sources_digest
 from ..trace import I32, I64, call, tracing
 from . import toolchain
 from .block import VECTOR_BYTES, Kernel
@@ -105,8 +104,7 @@ def machine_code(kernel: Kernel, capability: tuple[int, int]) -> tuple[bytes, by
     """The entry's name and the cubin that holds it, kept on disk beside the CPU's code."""
     name, folder = entry_name(kernel), cache_folder()
     identity = sources_digest(), kernel.body.__module__, kernel[2:], capability
-    digest = hashlib.sha256(repr((identity, toolchain.releases())).encode()).hexdigest()[:16]
-    path = Path(folder or "") / f"{name}_{digest}.cubin"
+    path = Path(folder or "") / f"{name}_{digest(identity, toolchain.releases())}.cubin"
     cubin = storage.read(path) if folder else None
     if cubin is None:
         cubin, _ = toolchain.assemble(to_ptx(kernel, capability), capability)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .grids import Grid, Pair
+from ...options import Pair
+from .grids import Grid
 
 MAP = "map"  # the axes are the rows and the columns
 LOOSE = "loose"  # the axes, if any, may hold cells: flattened, reduced to a strip, or of a signal

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...options import Pair
 from ..internals import outside_checkpoints, sizes, untraced
 from ..operators import sampling
 from ..rules import Rules
 
-Pair = tuple[int, int]
 # Lengths are counted in small parts of a pixel, so that upsampling beyond the pixels divides them.
 PIXEL = 2**16 * 3**4 * 5**2 * 7**2 * 11 * 13
 PIXELS = PIXEL, PIXEL
@@ -40,7 +40,7 @@ class Image:
 
     def phase(self, fine: Pair, coarse: Pair) -> Tensor | None:
         """For each sample, the first cell of a fine grid that is also on the coarse one."""
-        if self.offset is None or lcm(coarse, PIXELS) == PIXELS:
+        if self.offset is None or not _is_coarse(coarse):
             return None
         return self.offset % _factor(coarse, self.offset) // _factor(fine, self.offset)
 
@@ -59,7 +59,7 @@ class Grid(NamedTuple):
 
     @property
     def is_coarse(self) -> bool:
-        return lcm(self.step, PIXELS) != PIXELS
+        return _is_coarse(self.step)
 
     def detached(self) -> "Grid":
         """For a map that was flipped or whose samples were reordered, so that no offset fits it."""
@@ -117,6 +117,11 @@ class Grid(NamedTuple):
 
 def lcm(first: Sequence[int], second: Sequence[int]) -> Pair:
     return math.lcm(first[0], second[0]), math.lcm(first[1], second[1])
+
+
+def _is_coarse(step: Pair) -> bool:
+    """Whether a grid leaves some pixels out, so that it has to be chosen."""
+    return lcm(step, PIXELS) != PIXELS
 
 
 def _ratio(large: Sequence[int], small: Sequence[int]) -> Pair:

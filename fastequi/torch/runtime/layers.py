@@ -325,12 +325,13 @@ class Layer:
             y = functional.pad(y, [min(widths[side], 0) for side in (2, 3, 0, 1)])
         if any(others):
             y = functional.pad(y, (0, 0, 0, 0, *others), mode, value)
+        y = y.clone() if y is input else y  # F.pad always gives a new tensor
         if not (self.rules.is_polyphase and cells.size):
-            return self._resized(y if y is not input else y.clone())
+            return self._resized(y)
         if sizes(y)[2] < cells.size[0] or sizes(y)[3] < cells.size[1]:
             self.rules.resizes("pad")
         self.cells = cells._replace(margin=(cells.margin[0] + added[0], cells.margin[1] + added[2]))
-        return y if y is not input else y.clone()
+        return y
 
     def unfold(
         self, input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
@@ -413,11 +414,10 @@ class Layer:
             return NotImplemented
         if self.rules.downsample == "blur":
             return self._resized(self._blur(input, stride, 1)[index])
-        x = input[parts[0], parts[1]]
-        if cells.has_margin(sizes(x)) or sizes(x)[0] != sizes(input)[0]:
+        before, after = sizes(input), sizes(input[index])
+        if cells.has_margin(before) or after[0] != before[0]:
             return NotImplemented
-        window = Window(stride, (0, 0, 0, 0))
-        self._check_periodic(sizes(x)[2:], sizes(input[index])[2:], window)
+        self._check_periodic(before[2:], after[2:], Window(stride, (0, 0, 0, 0)))
         return self._resized(self._aligned(input, stride)[index])
 
 

@@ -101,10 +101,11 @@ class Pass(TorchFunctionMode):
         if func is call_layer:
             return self._apply_rule(*args)
         x = args[0] if args else kwargs.get("input")
-        ranks = (4,) if _RULES.get(func) == "interpolate" else (3, 4)
-        if func in _RULES and isinstance(x, Tensor) and x.dim() in ranks:
+        rule = _RULES.get(func)
+        ranks = (4,) if rule == "interpolate" else (3, 4)
+        if rule and isinstance(x, Tensor) and x.dim() in ranks:
             keywords = {key: value for key, value in kwargs.items() if key != "input"}
-            result = self._apply_rule(_RULES[func], x, *args[1:], **keywords)
+            result = self._apply_rule(rule, x, *args[1:], **keywords)
             if result is not NotImplemented:
                 return result
         return self._follow(func, name, args, kwargs)
@@ -191,7 +192,7 @@ class Pass(TorchFunctionMode):
 
     def _check_write(self, name: str, target: Tensor, value: Tensor, cells: Cells) -> None:
         """Writing a map into a larger tensor is a way to pad it."""
-        whole = internals.base_of(target) if name == "copy" else None
+        whole = internals.viewed_by(target) if name == "copy" else None
         whole = target if whole is None or whole.dim() != target.dim() else whole
         if cells.form == MAP:
             near = [axis + whole.dim() - value.dim() for axis in cells.axes]
