@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from . import report
-from .engines import OURS, PEERS
+from .peers.engines import OURS, PEERS
 
 _BENCH = Path(__file__).parent
 _RESULTS = _BENCH.parent / ".benchmarks" / "speed"

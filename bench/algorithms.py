@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import fastequi
-from fastequi.arrays import Array
+from fastequi.problem.arrays import Array
 
-from . import figures, timing
-from .measure import best_times, seconds
-from .workloads import Workload
+from .harness import figures, timing
+from .harness.measure import best_times, seconds
+from .problems.workloads import Workload
 
 _SIDE = 1024
 _KERNEL_SIDES = 3, 5, 7, 9, 11, 13, 15, 17, 21, 25, 31, 39, 47, 63, 79, 95, 127, 159, 191, 255

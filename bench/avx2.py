@@ -3,9 +3,10 @@
 import os
 from statistics import geometric_mean
 
-from . import engines, figures
-from .measure import best_times
-from .workloads import GROUPS, WORKLOADS, Workload
+from .harness import figures
+from .harness.measure import best_times
+from .peers import engines
+from .problems.workloads import GROUPS, WORKLOADS, Workload
 
 _AVX2_ONLY = {
     "NUMBA_CPU_NAME": "haswell",

@@ -12,9 +12,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 import fastequi
-from fastequi.kernels.cpu import target
+from fastequi.kernels.cpu.engine import target
 
-from .workloads import Workload
+from .problems.workloads import Workload
 
 _CHAINS = 12  # independent sums: enough to hide the latency, and they fit in 16 registers
 _STEPS = 200_000

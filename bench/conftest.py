@@ -2,8 +2,8 @@
 
 import pytest
 
-from .machine import description
-from .timing import keep_freed_memory, wait_for_idle_threads
+from .harness.machine import description
+from .harness.timing import keep_freed_memory, wait_for_idle_threads
 
 keep_freed_memory()
 

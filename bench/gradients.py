@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from . import engines, figures, timing
-from .measure import best_in_turns
-from .suites.gradients import SUITE
-from .workloads import WORKLOADS, Workload
+from .harness import figures, timing
+from .harness.measure import best_in_turns
+from .peers import engines
+from .problems.workloads import WORKLOADS, Workload
+from .sweep.gradients import SUITE
 
 _NAMES = (
     "res2", "res5_n8", "stem", "down", "pointwise", "mobile", "mobile_s2", "convnext", "pde",

@@ -12,8 +12,8 @@ from numba import njit
 
 from fastequi import Conv2d
 
-from . import figures
-from .measure import seconds
+from .harness import figures
+from .harness.measure import seconds
 
 HEAT = np.array([[0, 1, 0], [1, 6, 1], [0, 1, 0]]) / 10
 LAYER = Conv2d(HEAT, padding_mode="circular")

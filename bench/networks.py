@@ -5,8 +5,8 @@ from torch import nn
 
 from fastequi.torch import convert
 
-from . import figures, timing
-from .measure import best_in_turns
+from .harness import figures, timing
+from .harness.measure import best_in_turns
 
 _ROUNDS = 3
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from .engines import OURS, PEERS, RIVALS
-from .figures import ROOT, TITLES, fill_in, save_chart, table
-from .workloads import GROUPS, WORKLOADS, Workload
+from .harness.figures import ROOT, TITLES, fill_in, save_chart, table
+from .peers.engines import OURS, PEERS, RIVALS
+from .problems.workloads import GROUPS, WORKLOADS, Workload
 
 PAGES = "docs/speed.md", "README.md"
 

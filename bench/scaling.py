@@ -5,9 +5,10 @@ import math
 
 import fastequi
 
-from . import engines, figures, timing
-from .measure import seconds
-from .workloads import WORKLOADS, Workload
+from .harness import figures, timing
+from .harness.measure import seconds
+from .peers import engines
+from .problems.workloads import WORKLOADS, Workload
 
 _NAMES = "vgg3", "unet", "down", "style", "mobile_s2", "hd7", "psf15", "psf63", "res2_f64"
 _MANY_CORES = 64

@@ -2,8 +2,8 @@
 
 import pytest
 
-from .engines import ENGINES, Unsupported, checked_call
-from .workloads import WORKLOADS
+from .peers.engines import ENGINES, Unsupported, checked_call
+from .problems.workloads import WORKLOADS
 
 
 @pytest.mark.benchmark(max_time=0.15, min_time=2e-4, min_rounds=3)

@@ -4,25 +4,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import reference
+from .api.convolution import conv2d
+from .api.layer import Conv2d
+from .api.plan import Plan
+from .cpu.engine.threads import get_num_threads, set_num_threads
 from .cuda import cuda_available
-from .functional import conv2d
-from .layer import Conv2d
-from .plan import Plan
-from .threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
-    from .equivariance.check import check_equivariance
-    from .equivariance.local import locally_connected2d
-    from .equivariance.pooling import (
+    from .api.gradients import conv2d_weight_grad, conv_transpose2d
+    from .api.local import locally_connected2d
+    from .api.pooling import (
         avg_pool2d,
         blur_pool2d,
         global_avg_pool2d,
         global_max_pool2d,
         max_pool2d,
     )
-    from .equivariance.sampling import polyphase_downsample2d, polyphase_upsample2d
-    from .equivariance.translation import translate
-    from .gradients.calls import conv2d_weight_grad, conv_transpose2d
+    from .api.sampling import polyphase_downsample2d, polyphase_upsample2d
+    from .api.translation import translate
+    from .checker.check import check_equivariance
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,12 +49,12 @@ __all__ = [
 
 # These load on first use, which keeps `import fastequi` quick.
 _LATER = (
-    ".gradients.calls",
-    ".equivariance.pooling",
-    ".equivariance.sampling",
-    ".equivariance.translation",
-    ".equivariance.local",
-    ".equivariance.check",
+    ".api.gradients",
+    ".api.pooling",
+    ".api.sampling",
+    ".api.translation",
+    ".api.local",
+    ".checker.check",
 )
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -4,27 +4,14 @@ import dataclasses
 import math
 from typing import Any
 
-from .arrays import Origin, dense_strides
-from .cpu import arrangements, separable, spectral, stencil, windows, winograd
+from .cpu.conv import algorithms
 from .cuda.driver import FAILURES
 from .cuda.work import check_no_stream, named_gpu, on_host
-from .kernels.cpu.copy import Axes
-from .problem import Problem
-from .schedule import Algorithm, Declined, Proposal, Schedule
-
-CPU_ALGORITHMS: list[Algorithm] = [
-    arrangements.ChannelVectors,
-    arrangements.ChannelVectorsInPlace,
-    arrangements.PixelVectors,
-    arrangements.PlaneColumns,
-    arrangements.InterleavedColumns,
-    stencil.InPlacePixels,
-    stencil.InPlaceChannels,
-    windows.WindowByWindow,
-    *winograd.ALGORITHMS,
-    spectral.Fourier,
-    separable.SeparablePasses,
-]
+from .interop.arrays import Origin
+from .kernels.rules.axes import Axes
+from .problem.arrays import dense_strides
+from .problem.convolution import Problem
+from .program.schedule import Declined, Proposal, Schedule
 
 # What "auto" assumes: a CPU's clock, and copies from pageable memory over PCIe.
 _CPU_CLOCK, _TRAVEL_SECONDS, _TRAVEL_BYTES_PER_SECOND = 3.5e9, 60e-6, 8e9
@@ -84,7 +71,7 @@ def _on_gpu(problem: Problem, gpu: Any) -> list[Proposal]:
 
 def _on_cpu(problem: Problem, threads: int) -> list[Proposal]:
     proposals: list[Proposal] = []
-    for algorithm in CPU_ALGORITHMS:
+    for algorithm in algorithms.ALGORITHMS:
         try:
             proposals.append(algorithm(problem, threads))
         except Declined:

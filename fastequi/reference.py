@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import dtypes
-from .arrays import Array, as_array, check_writable, spec
-from .geometry import Slide
-from .meaning import refuse_loading
-from .options import PaddingLike, PairLike, parse_options
-from .problem import describe
+from .interop.arrays import as_array, check_writable
+from .problem import dtypes
+from .problem.arrays import Array, spec
+from .problem.convolution import describe
+from .problem.geometry import Slide
+from .problem.meaning import refuse_loading
+from .problem.options import PaddingLike, PairLike, parse_options
 
 _NUMPY_MODES = {"circular": "wrap", "replicate": "edge"}
 

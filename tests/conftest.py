@@ -7,8 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fastequi
-from fastequi import Conv2d, dispatch
-from fastequi.schedule import Declined
+from fastequi import Conv2d
+from fastequi.cpu.conv import algorithms
+from fastequi.program.schedule import Declined
 
 # No deadlines, since any example may be the one that compiles a kernel.
 settings.register_profile(
@@ -44,11 +45,11 @@ class _Refusal(Exception):
 @pytest.fixture
 def each_algorithm(monkeypatch):
     """Gives the name and a layer of each algorithm that takes a problem."""
-    algorithms = list(dispatch.CPU_ALGORITHMS)
+    every = list(algorithms.ALGORITHMS)
 
     def layers(x, weight, bias=None, **options):
         found = []
-        for algorithm in algorithms:
+        for algorithm in every:
 
             def only(*arguments, algorithm=algorithm):
                 with contextlib.suppress(Declined):
@@ -56,7 +57,7 @@ def each_algorithm(monkeypatch):
                         return proposal
                 raise _Refusal
 
-            monkeypatch.setattr(dispatch, "CPU_ALGORITHMS", [only])
+            monkeypatch.setattr(algorithms, "ALGORITHMS", [only])
             with contextlib.suppress(_Refusal):
                 layer = Conv2d(weight, bias, **options)
                 layer.plan(x.shape, x.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 from support import in_layout, noise
 
 from fastequi import conv2d
-from fastequi.kernels.cpu import target
+from fastequi.kernels.cpu.engine import target
 
 
 def digests():

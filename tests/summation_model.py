@@ -6,7 +6,7 @@ import ctypes.util
 import numba
 import numpy as np
 
-from fastequi.kernels import summation
+from fastequi.kernels.rules import summation
 
 _libm = ctypes.CDLL(ctypes.util.find_library("m") or "ucrtbase")
 _fmaf = ctypes.CFUNCTYPE(*[ctypes.c_float] * 4)(("fmaf", _libm))

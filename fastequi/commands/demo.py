@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from .. import Conv2d, __version__, check_equivariance, conv2d, get_num_threads, reference
-from ..arrays import Array
-from ..kernels.cpu import target
+from ..kernels.cpu.engine import target
+from ..problem.arrays import Array
 
 _SHADES = np.array(list(" .:-=+*#%@"))
 _LAPLACIAN = np.array([[1, 4, 1], [4, -20, 4], [1, 4, 1]], np.float32) / -6

@@ -6,9 +6,11 @@ import llvmlite.binding
 import numba
 import numpy as np
 
-from .. import __version__, get_num_threads, threads
+from .. import __version__, get_num_threads
+from ..cpu.engine import threads
 from ..cuda import driver, missing
-from ..kernels.cpu import compiler, target
+from ..kernels.cpu.engine import target
+from ..kernels.ir import storage
 
 _NOTABLE_FEATURES = ("avx", "fma", "f16c", "neon", "sve")
 
@@ -25,7 +27,7 @@ def facts() -> dict[str, str]:
         "features": " ".join(features) or "none",
         "threads": f"{get_num_threads()} ({threads.layer()})",
         "GPU": _gpus(),
-        "cache": compiler.cache_folder() or "no folder is writable; set NUMBA_CACHE_DIR",
+        "cache": storage.cache_folder() or "no folder is writable; set NUMBA_CACHE_DIR",
     }
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 import fastequi as fe
 
-from ..arrays import Array
-from ..dtypes import DType
-from ..kernels.activations import ACTIVATIONS
-from ..kernels.cpu import compiler
+from ..kernels.ir import storage
+from ..kernels.rules.activations import ACTIVATIONS
+from ..problem.arrays import Array
+from ..problem.dtypes import DType
 
 DTYPES = ("float32", "float64", "uint8", "uint16", "int16", "float16", "complex64", "complex128")
 _CHANNELS = 3
@@ -92,7 +92,7 @@ PARTS: dict[str, dict[str, Callable[[DType], None]]] = {
 
 
 def run(dtypes: Sequence[str], parts: Sequence[str]) -> None:
-    folder = compiler.cache_folder()
+    folder = storage.cache_folder()
     if folder is None:
         raise SystemExit("No folder is writable, so nothing would be kept. Set NUMBA_CACHE_DIR.")
     steps = [

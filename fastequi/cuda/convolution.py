@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import DeviceArray
-from ..dtypes import format_of
-from ..kernels.cpu.copy import Axes
 from ..kernels.cuda import pack
 from ..kernels.cuda.block import Kernel
 from ..kernels.cuda.sums import Convolution, Taps
-from ..problem import Problem
-from ..schedule import Schedule
+from ..kernels.rules.axes import Axes
+from ..problem.arrays import DeviceArray
+from ..problem.convolution import Problem
+from ..problem.dtypes import format_of
+from ..program.schedule import Schedule
 from . import costs
 from .buffer import Buffer
 from .driver import Gpu, Launch
@@ -38,7 +38,7 @@ class GpuProposal(ABC):
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         self.problem, self.gpu, self.size = problem, gpu, problem.sum_type.itemsize
         self.taps = Taps(problem.inputs, problem.columns.taps, problem.rows.taps)
-        slides, options = (problem.rows, problem.columns), problem.options
+        slides, options = problem.slides, problem.options
         self.style, self.frame = style_and_frame(
             problem.x, problem.out, slides, problem.types, problem.sum_type, options.activation,
             options.slope,

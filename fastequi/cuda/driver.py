@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from ..kernels.cpu.records import flatten
 from ..kernels.cuda import copy
 from ..kernels.cuda.block import Kernel
+from ..kernels.ir.layout import flatten
 
 FAILURES = RuntimeError, MemoryError  # what a GPU that cannot do the work raises
 MOST_BLOCKS = 2**31 - 1  # in one launch

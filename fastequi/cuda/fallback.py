@@ -9,9 +9,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..arrays import DeviceArray, on_cpu
-from ..schedule import Schedule
-from ..weights import real_weights
+from ..interop.arrays import on_cpu
+from ..problem.arrays import DeviceArray
+from ..problem.weights import real_weights
+from ..program.schedule import Schedule
 from .driver import FAILURES
 
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from ..dtypes import DType, Types, format_of
-from ..geometry import Slide
-from ..kernels import padding
 from ..kernels.cuda.images import Edge, Frame, Style, Window
-from ..problem import View
+from ..kernels.rules import padding
+from ..problem.arrays import View
+from ..problem.dtypes import DType, Types, format_of
+from ..problem.geometry import Slide
 
 _OVERHANG = 1024  # no tile reaches further past the end of an axis
 
@@ -25,7 +25,7 @@ def bits(value: float, *dtypes: DType) -> int:
 def style_and_frame(
     x: View,
     out: View,
-    slides: tuple[Slide, Slide],
+    slides: tuple[Slide, ...],
     types: Types,
     sum_type: DType,
     activation: str | None = None,

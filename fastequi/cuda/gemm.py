@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ..cpu.blocking import ceil_div
-from ..kernels import summation
 from ..kernels.cuda import gemm
 from ..kernels.cuda.block import SHARED_BYTES, VECTOR_BYTES, WARP, Kernel
 from ..kernels.cuda.gemm import THREAD_PIXELS, Tile
 from ..kernels.cuda.sums import Stages, Taps
+from ..kernels.rules import summation
+from ..problem.geometry import ceil_div
 from .convolution import Choice, GpuProposal
 from .costs import Demand, sector_bytes
 

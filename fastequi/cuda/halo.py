@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-from ..cpu.blocking import ceil_div
 from ..kernels.cuda import halo
 from ..kernels.cuda.block import SHARED_BYTES, VECTOR_BYTES, WARP, Kernel
 from ..kernels.cuda.halo import Seats, Tile
 from ..kernels.cuda.sums import Stages, Taps
+from ..problem.geometry import ceil_div
 from .convolution import Choice, GpuProposal
 from .costs import SECTOR_BYTES, Demand, sector_bytes
 

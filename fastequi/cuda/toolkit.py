@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DeviceArray
-from ..cpu.blocking import ceil_div
-from ..cpu.local import filter_of
-from ..dtypes import format_of
-from ..kernels import reductions
+from ..cpu.toolkit.local import filter_of
 from ..kernels.cuda import planes, windows
 from ..kernels.cuda.images import Frame, Style, Window
-from ..problem import Problem
-from ..schedule import Schedule
+from ..kernels.rules import reductions
+from ..problem.arrays import DeviceArray
+from ..problem.convolution import Problem
+from ..problem.dtypes import format_of
+from ..problem.geometry import ceil_div
+from ..program.schedule import Schedule
 from .driver import Gpu
 from .frames import style_and_frame
 from .work import Work
@@ -48,7 +48,7 @@ def schedule(operation: str, problem: Problem, gpu: Gpu) -> Schedule:
 
 
 def _described(operation: str, problem: Problem) -> tuple[Style, Frame]:
-    types, slides = problem.types, (problem.rows, problem.columns)
+    types, slides = problem.types, problem.slides
     if operation in ("translate", "downsample", "upsample"):  # which move bits as they are
         types = types._replace(precision=types.precision if types.is_complex else types.result)
     work = problem.sum_type if operation == "locally connected" else types.precision

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-from ..cpu.blocking import ceil_div, round_up
-from ..gradients.program import pointwise, real_shape
 from ..kernels.cuda.block import WARP
 from ..kernels.cuda.weight_grad import (
     CHAIN_PIXELS,
@@ -15,7 +13,9 @@ from ..kernels.cuda.weight_grad import (
     dot_products,
     outer_products,
 )
-from ..problem import Problem
+from ..problem.convolution import Problem
+from ..problem.geometry import ceil_div, round_up
+from ..program.steps import pointwise, real_shape
 from .driver import Gpu, Launch
 from .frames import style_and_frame
 
@@ -34,9 +34,7 @@ def weight_sums(problem: Problem, gpu: Gpu) -> Sums:
     """`problem.out` stands for the output's gradient."""
     grad, types, shape = problem.out, problem.types, real_shape(problem)
     outputs, precision = shape.images // problem.groups, types.precision
-    x_style, x_frame = style_and_frame(
-        problem.x, grad, (problem.rows, problem.columns), types, precision
-    )
+    x_style, x_frame = style_and_frame(problem.x, grad, problem.slides, types, precision)
     slides = pointwise(grad.shape.rows), pointwise(grad.shape.columns)
     grad_types = types._replace(reads_complex=grad.dtype.kind == "c")
     grad_style, grad_frame = style_and_frame(grad, grad, slides, grad_types, precision)

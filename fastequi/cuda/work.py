@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, DeviceArray, Origin, dense_strides
-from ..dtypes import DType
-from ..kernels.cpu.copy import Axes
+from ..interop.arrays import Origin
 from ..kernels.cuda import copy
 from ..kernels.cuda.block import Kernel
+from ..kernels.rules.axes import Axes
+from ..problem.arrays import Array, DeviceArray, dense_strides
+from ..problem.dtypes import DType
 from . import driver
 from .buffer import Buffer
 from .driver import Gpu, Launch

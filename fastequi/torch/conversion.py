@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from ..options import ModeLike, one_of, parse_options
+from ..problem.options import ModeLike, one_of, parse_options
 from . import modules
 from .operators.window import two
 from .rules import CIRCULAR, Rules

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .. import dtypes, geometry
-from ..arrays import as_array
-from ..options import ActivationLike, ModeLike, PaddingLike, PairLike
+from ..interop.arrays import as_array
+from ..problem import dtypes, geometry
+from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
 from .internals import sizes
 from .operators.arguments import promoted
 from .operators.window import Window, parse

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..options import ModeLike, PaddingLike, PairLike, pair, parse_options
+from ..problem.options import ModeLike, PaddingLike, PairLike, pair, parse_options
 from .internals import constant
 from .operators.window import two
 from .rules import Rules

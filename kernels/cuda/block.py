@@ -23,9 +23,9 @@ from typing import Any, NamedTuple, Protocol
 
 from llvmlite import ir
 
-from ..cpu.records import rebuild, size_of
-from ..trace import I32, I64, Operand, Value, builder, constant, loop, tracing, vector_of
-from ..trace import size_of as element_size
+from ..ir.layout import rebuild, size_of
+from ..ir.trace import I32, I64, Operand, Value, builder, constant, loop, tracing, vector_of
+from ..ir.trace import size_of as element_size
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest load

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ..cpu.copy import Axes
-from ..trace import Value, when
+from ..ir.trace import Value, when
+from ..rules.axes import Axes
 from .block import load, split, store, thread_index, traced_kernel, widen
 
 THREADS = 256

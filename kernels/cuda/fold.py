@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ..folding import Addition
-from ..trace import FLOATS, Value, when
+from ..ir.trace import FLOATS, Value, when
+from ..rules.folding import Addition
 from .block import load, split, store, thread_index, traced_kernel, widen
 
 THREADS = 256

@@ -7,7 +7,7 @@ memory, which has two halves that take turns.
 
 from typing import Any, NamedTuple
 
-from ..trace import Cell, Value, constant, loop, minimum, size_of, when
+from ..ir.trace import Cell, Value, constant, loop, minimum, size_of, when
 from .block import VECTOR_BYTES, Shared, barrier, load, narrow, split, thread_index, traced_kernel
 from .images import Images, Style
 from .sums import Convolution, Stages, Sums, Taps, tiles, weight_address

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..trace import Cell, Value, constant, loop, minimum, size_of, when
+from ..ir.trace import Cell, Value, constant, loop, minimum, size_of, when
 from .block import (
     VECTOR_BYTES,
     WARP,

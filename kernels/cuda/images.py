@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from ..activations import ACTIVATIONS
-from ..cpu.copy import Axes
-from ..formats import convert, stored_type
-from ..padding import CONSTANT, source_index
-from ..trace import I32, I64, Cell, Operand, Value, constant, select, when
+from ..ir.trace import I32, I64, Cell, Operand, Value, constant, select, when
+from ..rules.activations import ACTIVATIONS
+from ..rules.axes import Axes
+from ..rules.formats import convert, stored_type
+from ..rules.padding import CONSTANT, source_index
 from .block import displaced, from_bits, load, resized, split, store, widen
 from .plain import traced
 

@@ -6,9 +6,9 @@ each real output channel; a group's columns may be followed by zeros.
 
 from typing import Any, NamedTuple
 
-from ..cpu.copy import Axes
-from ..formats import convert, stored_type
-from ..trace import Cell, Value, constant, select, size_of, when
+from ..ir.trace import Cell, Value, constant, select, size_of, when
+from ..rules.axes import Axes
+from ..rules.formats import convert, stored_type
 from .block import load, split, store, thread_index, traced_kernel, widen
 
 THREADS = 256

@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..trace import I64, Cell, Operand, Value, builder, constant, integer, select
+from ..ir.trace import I64, Cell, Operand, Value, builder, constant, integer, select
 
 
 def traced(function: Callable[..., int], *arguments: Operand) -> Value:

@@ -7,9 +7,9 @@ A block takes a band of some planes, and leaves its part of their state in an ar
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..formats import convert, float_format
-from ..reductions import PEAKS, SUMS, Reduction, lowest
-from ..trace import I64, Cell, Value, constant, loop, maximum, select, when
+from ..ir.trace import I64, Cell, Value, constant, loop, maximum, select, when
+from ..rules.formats import convert, float_format
+from ..rules.reductions import PEAKS, SUMS, Reduction, lowest
 from .block import Shared, barrier, load, split, store, thread_index, traced_kernel, widen
 from .images import Frame, Images, Style
 

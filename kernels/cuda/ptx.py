@@ -6,9 +6,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from .. import storage
-from ..cpu.compiler import cache_folder, digest, sources_digest
-from ..trace import I32, I64, call, tracing
+from ..ir import storage
+from ..ir.storage import cache_folder, digest, sources_digest
+from ..ir.trace import I32, I64, call, tracing
 from . import toolchain
 from .block import VECTOR_BYTES, Kernel
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from .. import summation
-from ..trace import Cell, Operand, Value, constant, fma, minimum, size_of, when
+from ..ir.trace import Cell, Operand, Value, constant, fma, minimum, size_of, when
+from ..rules import summation
 from .block import displaced, resized, split
 from .images import Frame
 from .pack import Matrix

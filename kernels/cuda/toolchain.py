@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvjitlink, nvvm
 from llvmlite import ir
 
-from ..trace import I32
+from ..ir.trace import I32
 
 Version = tuple[int, int]
 # Later targets take another dialect of LLVM IR. Their GPUs assemble this one's PTX too.

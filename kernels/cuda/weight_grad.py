@@ -5,7 +5,7 @@ There are no atomic additions, so every run gives the same bits.
 
 from typing import Any, NamedTuple
 
-from ..trace import Cell, Value, constant, fma, loop, minimum, size_of, when
+from ..ir.trace import Cell, Value, constant, fma, loop, minimum, size_of, when
 from .block import VECTOR_BYTES, Shared, barrier, split, store, thread_index, traced_kernel, widen
 from .images import Fetched, Frame, Images, Style
 from .sums import tiles

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..formats import convert, stored_type
-from ..local import Filter, window_sums
-from ..reductions import fold_window
-from ..trace import I64, Value, constant, select, when
+from ..ir.trace import I64, Value, constant, select, when
+from ..rules.formats import convert, stored_type
+from ..rules.local import Filter, window_sums
+from ..rules.reductions import fold_window
 from .block import load, split, thread_index, traced_kernel, widen
 from .images import Frame, Images, Style
 

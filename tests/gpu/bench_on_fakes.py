@@ -1,4 +1,4 @@
-"""A pytest plugin that lets bench/test_gpu.py run on the stand-ins, with small workloads."""
+"""A pytest plugin that lets bench/gpu/test_gpu.py run on the stand-ins, with small workloads."""
 
 import dataclasses
 import sys
@@ -10,7 +10,7 @@ import torch
 from fake_driver import FakeDriver
 from fake_libraries import FakeTorch
 
-from bench import workloads
+from bench.problems import workloads
 from fastequi.cuda import driver
 
 fake, patch = FakeDriver(), pytest.MonkeyPatch()

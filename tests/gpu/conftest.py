@@ -14,11 +14,11 @@ import pytest
 from fake_driver import FakeDriver
 from fake_libraries import FAKES, FakeArray, fake_numba, real_library
 
-from fastequi.arrays import as_array
 from fastequi.cuda import driver
+from fastequi.interop.arrays import as_array
 
 ON_HARDWARE = os.environ.get("FASTEQUI_TEST_GPU") == "1"
-_KEPT_CACHES = "fastequi.kernels", "fastequi.threads"
+_KEPT_CACHES = "fastequi.kernels", "fastequi.cpu.engine.threads"
 collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # the emulator uses ucontext
 
 

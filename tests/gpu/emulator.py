@@ -15,8 +15,8 @@ import numpy as np
 from llvmlite import ir
 
 from fastequi.kernels.cuda.block import SHARED_BYTES, WARP
-from fastequi.kernels.trace import I32, I64, Value, call, loop, loop_while, tracing, when
-from fastequi.kernels.trace import size_of as element_size
+from fastequi.kernels.ir.trace import I32, I64, Value, call, loop, loop_while, tracing, when
+from fastequi.kernels.ir.trace import size_of as element_size
 
 READ, WRITE, SHARED_READ, SHARED_WRITE, BARRIER = range(5)
 _BYTE, _VOID = ir.IntType(8), ir.VoidType()

@@ -10,7 +10,7 @@ import types
 import numpy as np
 import pytest
 
-from fastequi.arrays import as_operand
+from fastequi.interop.arrays import as_operand
 
 
 def device_memory(fake, shape, dtype, device=0):
@@ -66,7 +66,7 @@ def fake_numba(patch, fake):
     space = types.SimpleNamespace
     cudadrv = space(driver=space(Stream=FakeStream))
     cuda = space(device_array=device_array, external_stream=FakeStream, cudadrv=cudadrv)
-    patch.setattr("fastequi.libraries.interface._numba", lambda: cuda)
+    patch.setattr("fastequi.interop.interface._numba", lambda: cuda)
 
 
 class Library:
@@ -155,7 +155,7 @@ class FakeCupy(Library):
         )
         self.kind = ndarray
         patch.setitem(sys.modules, "cupy", cupy)
-        patch.setattr(importlib.import_module("fastequi.libraries.cupy"), "cupy", cupy)
+        patch.setattr(importlib.import_module("fastequi.interop.cupy"), "cupy", cupy)
 
     def array(self, values, device=0):
         with self._cupy.cuda.Device(device):
@@ -168,7 +168,7 @@ class FakeJax(Library):
     def __init__(self, patch, fake):
         import jax
 
-        from fastequi.libraries import jax as adapter
+        from fastequi.interop import jax as adapter
 
         def view(origin, name, value):
             fake.memory[value.unsafe_buffer_pointer()] = value.nbytes, 0, value

@@ -12,7 +12,7 @@ from support import TESTS
 @pytest.fixture
 def bench(fake, monkeypatch):
     monkeypatch.syspath_prepend(TESTS.parent)
-    return importlib.import_module("bench.gpu")
+    return importlib.import_module("bench.gpu.__main__")
 
 
 def test_timings_come_first_and_every_step_ends_within_8_minutes(bench):

@@ -12,8 +12,8 @@ from fake_libraries import FakeArray, libraries
 from support import assert_same, noise
 
 import fastequi as fe
-from fastequi.arrays import as_array
 from fastequi.cuda import driver
+from fastequi.interop.arrays import as_array
 
 rng = np.random.default_rng(0)
 X, W, B = noise(rng, (2, 3, 6, 7)), noise(rng, (3, 3, 3, 3)), noise(rng, (3,))

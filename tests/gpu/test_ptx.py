@@ -16,7 +16,7 @@ from fastequi.cuda import driver
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
 from fastequi.kernels.cuda import copy, ptx, toolchain
 from fastequi.kernels.cuda.block import load, store, traced_kernel
-from fastequi.kernels.trace import F32
+from fastequi.kernels.ir.trace import F32
 
 # x, weight, x's type, options
 CASES = {

@@ -9,8 +9,8 @@ from fake_libraries import FakeArray, FakeStream, FakeTorch, libraries
 from support import noise
 
 import fastequi as fe
+from fastequi.api import plans
 from fastequi.cuda import driver
-from fastequi.gradients import plans
 
 rng = np.random.default_rng(0)
 X, W, B = noise(rng, (1, 3, 6, 6)), noise(rng, (3, 3, 3, 3)), noise(rng, (3,))

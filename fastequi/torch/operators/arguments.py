@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import dtypes
-from ...gradients.describe import transposed_size
-from ...options import pair
-from ...recall import remembered
+from ...api.recall import remembered
+from ...problem import dtypes
+from ...problem.gradients import transposed_size
+from ...problem.options import pair
 from ..internals import constant, is_exported_to_onnx, is_recorded, is_traced, sizes
 from . import convolutions
 from .window import Window

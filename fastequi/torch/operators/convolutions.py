@@ -12,8 +12,8 @@ from torch import Tensor
 
 import fastequi
 
-from ...libraries.pytorch import plain_view
-from ...recall import CACHED_PLANS
+from ...api.recall import CACHED_PLANS
+from ...interop.pytorch import plain_view
 from . import portable
 from .registry import Operator, composite, empty_as, operator
 from .window import Window

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...kernels import padding
+from ...kernels.rules import padding
 from ..internals import fixed, sizes
 from .window import Window
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import threads
+from ...cpu.engine import threads
 from .. import internals
 from ..internals import is_recorded, is_transformed
 

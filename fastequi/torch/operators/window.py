@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ... import geometry
-from ...options import parse_options
-from ...recall import remembered
+from ...api.recall import remembered
+from ...problem import geometry
+from ...problem.options import parse_options
 from ..internals import constant
 
 

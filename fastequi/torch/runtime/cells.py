@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...options import Pair
+from ...problem.options import Pair
 from .grids import Grid
 
 MAP = "map"  # the axes are the rows and the columns

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...options import Pair
+from ...problem.options import Pair
 from ..internals import outside_checkpoints, sizes, untraced
 from ..operators import sampling
 from ..rules import Rules

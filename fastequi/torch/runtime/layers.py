@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...equivariance.pooling import binomial_kernel
+from ...api.pooling import binomial_kernel
 from ..internals import constant, fixed, is_exported, is_traced, is_transformed, sizes, untraced
 from ..operators import convolutions, portable, sampling
 from ..operators.arguments import per_channel, promoted, spread

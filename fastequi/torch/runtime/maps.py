@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ...geometry import looks_like_a_photo
+from ...problem.geometry import looks_like_a_photo
 from ..internals import sizes, untraced
 from ..rules import Rules
 from .cells import LOOSE, MAP, PADDED_WEIGHT, Cells

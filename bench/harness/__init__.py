@@ -1,0 +1,1 @@
+"""Timing, and writing figures into the docs."""

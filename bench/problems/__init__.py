@@ -1,0 +1,1 @@
+"""What is timed: named workloads, and seeded random problems."""

@@ -1,0 +1,1 @@
+"""`check_equivariance`: shift an input, and find out why the output does not follow."""

@@ -1,0 +1,1 @@
+"""What all CPU planners use: blocks, staging, packed weights, jobs and threads."""

@@ -1,0 +1,210 @@
+"""Lay out a block's padded input in scratch, and plan the way of its sums to the output."""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...kernels.cpu.engine import copy, target
+from ...kernels.cpu.engine.finish import Finishing, finish
+from ...kernels.cpu.engine.records import Tables
+from ...kernels.cpu.engine.stage import Axis, Run, Staging, stage
+from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, LINE_BYTES
+from ...kernels.rules import padding
+from ...kernels.rules.axes import Axes
+from ...problem.arrays import View
+from ...problem.convolution import Problem
+from ...problem.dtypes import DType, Types, format_of
+from ...problem.geometry import Slide, ceil_div, round_up
+from ...problem.options import Options
+
+
+class Line(NamedTuple):
+    """One axis of a block in scratch."""
+
+    cells: int
+    step: int
+    advance: int
+    runs: tuple[Run, ...]
+    tap_cells: tuple[int, ...]  # what each tap of the block's first output reads
+
+
+def dense_line(slide: Slide, outputs: int) -> Line:
+    """Every padded position from the first that is read to the last."""
+    taps = tuple(range(0, slide.span, slide.dilation))
+    run = Run(-slide.before, 0, slide.span - 1)
+    return Line((outputs - 1) * slide.stride + slide.span, 1, slide.stride, (run,), taps)
+
+
+@functools.lru_cache(256)
+def phased_line(slide: Slide, outputs: int) -> Line:
+    """Only the positions that are read, with neighbouring outputs' side by side.
+
+    Taps share a run if they are in the same phase of the stride and their reads overlap.
+    """
+    runs: list[Run] = []
+    tap_cells, cells = {}, 0
+    for reach in sorted(range(0, slide.span, slide.dilation), key=lambda r: r % slide.stride):
+        position = reach - slide.before
+        extra, phase = divmod(position - runs[-1].position, slide.stride) if runs else (0, 1)
+        if phase or extra > runs[-1].extra + outputs:
+            runs.append(Run(position, cells, extra := 0))
+        runs[-1] = runs[-1]._replace(extra=extra)
+        tap_cells[reach] = runs[-1].cell + extra
+        cells = tap_cells[reach] + outputs
+    return Line(cells, slide.stride, 1, tuple(runs), tuple(tap_cells[r] for r in sorted(tap_cells)))
+
+
+def any_line(slide: Slide, outputs: int, slack: float = 2) -> Line:
+    """The dense line, which is quicker to fill, unless it is over `slack` times as long."""
+    dense, phased = dense_line(slide, outputs), phased_line(slide, outputs)
+    return dense if dense.cells <= slack * phased.cells else phased
+
+
+def spread_out(size: int) -> int:
+    """A pitch of at least `size` bytes whose multiples fall in different cache sets."""
+    return size if size < 4 * LINE_BYTES else (ceil_div(size, LINE_BYTES) | 1) * LINE_BYTES
+
+
+def planar_strides(shape: Axes, size: int, row_multiple: int = 1) -> Axes:
+    row = round_up(shape.columns * size, row_multiple)
+    row += LINE_BYTES * (row % (8 * LINE_BYTES) == 0)
+    plane = spread_out(shape.rows * row)
+    return Axes(shape.channels * plane, plane, row, size)
+
+
+def interleaved_strides(shape: Axes, size: int, tight: bool = False) -> Axes:
+    pixel = shape.channels * size if tight else spread_out(shape.channels * size)
+    row = spread_out(shape.columns * pixel)
+    return Axes(shape.rows * row, size, row, pixel)
+
+
+def pixel_list_strides(shape: Axes, size: int) -> Axes:
+    """Interleaved with no gap between rows, so a copy that turns a narrow map can join them."""
+    pixel = spread_out(shape.channels * size)
+    return Axes(shape.rows * shape.columns * pixel, size, shape.columns * pixel, pixel)
+
+
+def copy_cycles(shape: Axes, size: int, interleaved: bool, turns: bool) -> float:
+    """The time to copy a block into scratch or out of it; `turns` if the layout changes."""
+    images, channels, rows, columns = shape
+    lanes = target.lanes(size)
+    if turns:  # in whole squares of lanes
+        return images * rows * 4 * lanes * ceil_div(channels, lanes) * ceil_div(columns, lanes)
+    across, length = (columns, channels) if interleaved else (channels, columns)
+    if interleaved and channels < lanes:
+        across, length = 1, columns * channels
+    return images * rows * across * (2 * ceil_div(length, lanes) + 3)
+
+
+def cache_penalty(scratch_bytes: int) -> float:
+    """Copies cost up to twice as much once a block outgrows the first-level cache."""
+    return 1 + min(1, math.log(max(1, scratch_bytes / L1_BYTES), L2_BYTES / L1_BYTES))
+
+
+def formats(*dtypes: DType) -> list[str]:
+    """The formats that a value passes through, without repeats."""
+    return [form for form, _ in itertools.groupby(map(format_of, dtypes))]
+
+
+def copier(*dtypes: DType) -> int:
+    """The routine that copies from the first type to the last, rounding to those between."""
+    forms = formats(*dtypes)
+    widest = max(4, *(int(form[2:]) for form in forms))
+    return copy.copy(target.lanes(widest), *forms)
+
+
+def constants(tables: Tables, values: Any, precision: DType, stored: DType, pitch: int = 8) -> int:
+    """The address of some values, `pitch` bytes apart."""
+    with np.errstate(over="ignore"):
+        spaced = np.repeat(np.array(values, precision).astype(stored), pitch // stored.itemsize)
+    return tables.add(np.resize(spaced, round_up(len(spaced), 8)).view(np.int64))
+
+
+def mode_of(slide: Slide) -> int:
+    return int(getattr(padding, slide.mode.upper()))
+
+
+def source_indices(slide: Slide) -> NDArray[np.int64]:
+    """The index in x of each padded position, or FILLED."""
+    indices = np.arange(slide.padded) - slide.before
+    for at in np.flatnonzero((indices < 0) | (indices >= slide.size)):
+        indices[at] = padding.source_index(int(indices[at]), slide.size, mode_of(slide))
+    return indices
+
+
+def staging(
+    tables: Tables,
+    x: View,
+    slides: tuple[Slide, ...],
+    lines: tuple[Line, Line],
+    strides: Axes,
+    types: Types,
+    staged: DType,
+) -> int:
+    """The address of the `Staging` that fills these lines from `x`."""
+    fills = [slide.fill for slide in slides]
+    addresses = [constants(tables, [f.real, f.imag], types.precision, staged) for f in fills]
+    rows, columns = (
+        Axis(
+            slide.size,
+            mode_of(slide),
+            fill,
+            slide.stride,
+            line.step,
+            line.advance,
+            tables.add(line.runs),
+            len(line.runs),
+        )
+        for slide, line, fill in zip(slides, lines, addresses, strict=True)
+    )
+    return tables.add(
+        Staging(
+            rows,
+            columns,
+            x.strides,
+            strides,
+            1 + types.reads_complex,
+            x.dtype.itemsize // 2 * (x.dtype.kind == "c"),
+            copier(x.dtype, types.precision, staged),
+            copy.fill(staged.itemsize),
+            tables.add([0]),
+        )
+    )
+
+
+def _finishers(out: View, types: Types, options: Options, sum_type: DType) -> tuple[int, int]:
+    """The activation's routine, or 0, and the copy from the sums to the output."""
+    sizes = sum_type.itemsize, types.precision.itemsize
+    return (
+        copy.activate(options.activation, *sizes) if options.activation else 0,
+        copier(sum_type, types.precision, types.rounded, out.dtype),
+    )
+
+
+def compile_transfers(problem: Problem, sum_type: DType) -> None:
+    """Compile all that `staging` and `finishing` can ask for."""
+    stage(), finish(), copy.fill(sum_type.itemsize)
+    copier(problem.x.dtype, problem.types.precision, sum_type)
+    _finishers(problem.out, problem.types, problem.options, sum_type)
+
+
+def finishing(
+    tables: Tables, out: View, sums: Axes | None, types: Types, options: Options, sum_type: DType
+) -> int:
+    """The address of a `Finishing`. `sums` are their strides in scratch, or None if in `out`."""
+    activate, convert = _finishers(out, types, options, sum_type)
+    return tables.add(
+        Finishing(
+            out.strides,
+            sums or out.strides,
+            1 + types.is_complex,
+            out.dtype.itemsize // 2,
+            activate,
+            constants(tables, [options.slope], types.precision, types.precision),
+            convert if sums else 0,
+        )
+    )

@@ -1,0 +1,1 @@
+"""Pools, translation, polyphase sampling and locally connected layers."""

@@ -1,0 +1,1 @@
+"""The algorithms for the phases of a transposed convolution."""

@@ -1,1 +1,0 @@
-"""Measure translation equivariance, and the operations that keep it or break it."""

@@ -1,1 +1,0 @@
-"""The transposes of a convolution, in its input and in its weight."""

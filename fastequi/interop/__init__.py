@@ -1,0 +1,1 @@
+"""Other libraries' arrays: views of them without a copy, and Dask's chunks."""

@@ -1,0 +1,264 @@
+"""Apply a windowed function to a Dask array lazily, exchanging halos between its chunks.
+
+Importing this module imports Dask, so import it only once a Dask array has been seen.
+"""
+
+import bisect
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+try:
+    import dask.array
+    from dask.base import tokenize
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import DataNode, Task, TaskRef
+except ImportError as error:
+    raise ImportError("Dask arrays need a recent Dask: pip install 'fastequi[dask]'") from error
+
+from ..api.convolution import conv2d
+from ..api.layer import Conv2d
+from ..cpu.engine import threads
+from ..kernels.rules import padding
+from ..problem.arrays import Array, Spec, spec
+from ..problem.convolution import describe
+from ..problem.dtypes import DType
+from ..problem.geometry import Slide, arrangement
+from ..problem.meaning import refuse_meaning
+from ..problem.options import Layout
+
+# Pieces smaller than this share of their chunk are cut where the chunk lives, all in one task, so
+# that its neighbours neither fetch it whole nor keep it in memory.
+_EDGE_SHARE = 1 / 8
+
+
+class Block(NamedTuple):
+    """What a windowed function must know about the block that it is given.
+
+    The slides' `before` and `after` are the padding that is still to be added. The function adds
+    it, because it alone knows what a fill means: 0.5 does not fit in a block of bytes.
+    """
+
+    rows: Slide
+    columns: Slide
+    groups: range  # which of the array's channel groups the block holds
+    layout: Layout  # never None, since a narrow block may look like a photo
+
+    @property
+    def padding(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (self.rows.before, self.rows.after), (self.columns.before, self.columns.after)
+
+
+class _Run(NamedTuple):
+    """Evenly spaced cells of one input chunk, along one axis."""
+
+    chunk: int
+    first: int
+    step: int  # 1, -1 in a mirror, or 0 for a repeated cell
+    cells: int
+
+    @property
+    def source(self) -> slice:
+        stop = self.first + self.step * self.cells if self.step else self.first + 1
+        return slice(self.first, stop if stop >= 0 else None, self.step or 1)
+
+
+class _Part(NamedTuple):
+    """One output chunk along one axis, and the input that it reads."""
+
+    outputs: int
+    runs: list[_Run]
+    description: Any  # its field of `Block`
+
+
+def describe_input(x: Any, out: Any = None, stream: Any = None) -> Spec:
+    """Check a Dask array, and the arguments that cannot go with one."""
+    if not isinstance(x, dask.array.Array):
+        raise TypeError(f"x must be an array, got a Dask {type(x).__name__}")
+    if dask.config.get("array.query-planning", None):
+        raise ValueError("Dask's array.query-planning takes no task graphs; set it to False")
+    if out is not None:
+        raise TypeError("out cannot be used with a Dask array; call .store(out) on the result")
+    if stream is not None:
+        raise ValueError(f"stream={stream!r} cannot be used with a Dask array; leave it out")
+    refuse_meaning("x", x)
+    if any(map(math.isnan, x.shape)):
+        raise ValueError(f"x has the unknown shape {x.shape}; call x.compute_chunk_sizes() first")
+    return Spec(x.shape, x.dtype)
+
+
+def map_windows(
+    function: Callable[[Any, Block], Any],
+    x: Any,
+    slides: tuple[Slide, ...],
+    layout: Layout | None,
+    dtype: DType,
+    group_inputs: int = 1,
+    group_outputs: int = 1,
+    name: str = "windows",
+) -> Any:
+    """The lazy result of `function(array, block)` on every block of `x`.
+
+    Each output must depend only on its own window, within its own group of channels. A slide's
+    padding may be negative, which crops. `function` must be picklable, and runs on one thread.
+    """
+    arranged = arrangement(x.ndim, layout)
+    chunks = dict(zip(arranged.order, x.chunks, strict=True))
+    images, channels = chunks.get(0, (1,)), chunks.get(1, (1,))
+    parts = (
+        [_Part(size, [_Run(i, 0, 1, size)], None) for i, size in enumerate(images)],
+        list(_channel_parts(channels, group_inputs, group_outputs)),
+        list(_window_parts(chunks[2], slides[0])),
+        list(_window_parts(chunks[3], slides[1])),
+    )
+    # As text, since Dask would pickle each of these several times.
+    token = tokenize(function, x.name, repr((slides, layout, dtype, group_inputs, group_outputs)))
+    name, halo, shared = f"{name}-{token}", f"halo-{token}", f"function-{token}"
+    graph: dict[Any, Any] = {shared: DataNode(shared, function)}  # weights travel once a worker
+    edges: dict[tuple[int, ...], list[Any]] = defaultdict(list)  # what to cut from each chunk
+
+    for numbered in itertools.product(*map(enumerate, parts)):
+        index, (_, groups, rows, columns) = zip(*numbered, strict=True)
+        chosen = [numbered[axis][1] for axis in arranged.order]
+        inputs, sources = [], []
+        source: Any
+        for runs in itertools.product(*(part.runs for part in chosen)):
+            chunk = tuple(run.chunk for run in runs)
+            size = math.prod(sizes[i] for sizes, i in zip(x.chunks, chunk, strict=True))
+            origin, source = x.name, tuple(run.source for run in runs)
+            if math.prod(run.cells for run in runs) < _EDGE_SHARE * size:
+                edges[chunk].append(source)
+                origin, source = halo, len(edges[chunk]) - 1
+            inputs.append(TaskRef((origin, *chunk)))
+            sources.append(source)
+        block = Block(rows.description, columns.description, groups.description, layout or "NCHW")
+        recipe = _Recipe(
+            block,
+            sources,
+            [[run.cells for run in part.runs] for part in chosen],
+            tuple(slice(part.outputs) for part in chosen),
+        )
+        key = (name, *arranged.pick(index))
+        graph[key] = Task(key, _apply, TaskRef(shared), recipe, *inputs)
+    for chunk, sources in edges.items():
+        graph[halo, *chunk] = Task((halo, *chunk), _cut, TaskRef((x.name, *chunk)), sources)
+
+    return dask.array.Array(
+        HighLevelGraph.from_collections(name, graph, [x]),
+        name,
+        tuple(tuple(part.outputs for part in parts[axis]) for axis in arranged.order),
+        meta=np.empty_like(x._meta, dtype),
+    )
+
+
+def _channel_parts(chunks: Sequence[int], inputs: int, outputs: int) -> Iterator[_Part]:
+    """Keep the chunks, except that none may divide a group."""
+    starts = [0, *itertools.accumulate(chunks)]
+    for first, stop in itertools.pairwise(sorted({start // inputs for start in starts})):
+        runs = _runs(range(first * inputs, stop * inputs), starts, padding.CONSTANT)
+        yield _Part((stop - first) * outputs, runs, range(first, stop))
+
+
+def _window_parts(chunks: Sequence[int], slide: Slide) -> Iterator[_Part]:
+    """Follow the input's chunks, so that regular ones stay regular, as Zarr needs them."""
+    if len(chunks) == 1 and min(slide.before, slide.after) >= 0:
+        yield _Part(slide.outputs, [_Run(0, 0, 1, slide.size)], slide)
+        return
+    starts, done = [0, *itertools.accumulate(chunks)], 0
+    sizes = itertools.chain(filter(None, chunks[:-1]), itertools.repeat(max(chunks)))
+    while done < slide.outputs:
+        outputs = min(-(-next(sizes) // slide.stride), slide.outputs - done)
+        first = done * slide.stride - slide.before
+        read = range(first, first + (outputs - 1) * slide.stride + slide.span)
+        before = after = 0
+        if slide.mode == "constant":
+            inside = range(max(read.start, 0), min(read.stop, slide.size))
+            if inside:
+                read, before, after = inside, inside.start - read.start, read.stop - inside.stop
+            else:  # all fill, but an array needs a cell: it follows, and its output is dropped
+                read, before = range(1), len(read)
+        runs = _runs(read, starts, getattr(padding, slide.mode.upper()))
+        yield _Part(outputs, runs, slide._replace(size=len(read), before=before, after=after))
+        done += outputs
+
+
+def _runs(positions: range, starts: Sequence[int], mode: int) -> list[_Run]:
+    """Where padded positions read, along an axis whose chunks begin at `starts`."""
+    runs: list[_Run] = []
+    position = positions.start
+    while position < positions.stop:
+        index = padding.source_index(position, starts[-1], mode)
+        chunk = bisect.bisect_right(starts, index) - 1
+        cells = min(positions.stop, starts[chunk + 1]) - index if index == position else 1
+        run = _Run(chunk, index - starts[chunk], 1, cells)
+        if runs and runs[-1].chunk == chunk:
+            last = runs[-1]
+            step = last.step if last.cells > 1 else run.first - last.first
+            follows = run.first == last.first + last.cells * step
+            if follows and step in ((1,) if cells > 1 else (1, 0, -1)):
+                run = runs.pop()._replace(step=step, cells=last.cells + cells)
+        runs.append(run)
+        position += cells
+    return runs
+
+
+def _cut(chunk: Any, sources: list[tuple[slice, ...]]) -> list[Any]:
+    return [chunk[source].copy() for source in sources]  # views would keep the chunk in memory
+
+
+class _Recipe(NamedTuple):
+    block: Block
+    sources: list[tuple[slice, ...] | int]  # each piece: a part of a chunk, or one of its edges
+    cells: list[list[int]]  # the grid that the pieces fill, in C order
+    kept: tuple[slice, ...]  # of the function's result
+
+
+def _apply(function: Callable[[Any, Block], Any], recipe: _Recipe, *inputs: Any) -> Any:
+    taken = [given[source] for given, source in zip(inputs, recipe.sources, strict=True)]
+    for piece in taken:  # a Dask array need not know what kind its chunks are
+        refuse_meaning("x", piece)
+    array, shape = taken[0], tuple(map(sum, recipe.cells))
+    if len(taken) > 1 or array.shape != shape:
+        array = np.empty_like(array, order="C", shape=shape)
+        edges = (itertools.pairwise([0, *itertools.accumulate(cells)]) for cells in recipe.cells)
+        for place, piece in zip(itertools.product(*edges), taken, strict=True):
+            array[tuple(itertools.starmap(slice, place))] = piece
+    with threads.single():  # Dask already runs a task on every core
+        return function(array, recipe.block)[recipe.kept]
+
+
+def convolve(layer: Conv2d, x: Any, out: Any = None, stream: Any = None) -> Any:
+    """`layer(x)` for a Dask array."""
+    weight, bias, options = layer.weight, layer.bias, layer._options
+    given = describe_input(x, out, stream)
+    problem = describe(given, spec(weight), None if bias is None else spec(bias), options, None)
+    if len(problem.out_shape) > x.ndim:
+        x = x[..., None] if options.layout == "NHWC" else x[None]
+    outputs = problem.out.shape.channels // problem.groups
+    return map_windows(
+        functools.partial(_convolve_block, weight, bias, outputs, layer._arguments()),
+        x,
+        problem.slides,
+        options.layout,
+        problem.out.dtype,
+        problem.x.shape.channels // problem.groups,
+        outputs,
+        "conv2d",
+    )
+
+
+def _convolve_block(
+    weight: Array, bias: Array | None, outputs: int, arguments: dict[str, Any], x: Any, block: Block
+) -> Any:
+    channels = slice(block.groups.start * outputs, block.groups.stop * outputs)
+    weight = weight[channels] if weight.ndim == 4 else weight
+    bias = bias[channels] if bias is not None and bias.ndim else bias
+    arguments = dict(
+        arguments, padding=block.padding, groups=len(block.groups), layout=block.layout
+    )
+    return conv2d(x, weight, bias, **arguments)

@@ -1,1 +1,0 @@
-"""An `arrays.Origin` for each array library. A module is imported when its arrays turn up."""

@@ -1,0 +1,184 @@
+"""One immutable, validated description of a convolution. Everything downstream reads only this."""
+
+from dataclasses import dataclass
+
+from ..kernels.rules import summation
+from ..kernels.rules.axes import Axes
+from . import dtypes, geometry
+from .arrays import Spec, View, check_out, view, with_channels_last
+from .dtypes import DType, Types
+from .geometry import Slide
+from .low_rank import Ranks
+from .options import Options
+
+
+@dataclass(frozen=True)
+class Problem:
+    x: View
+    out: View
+    out_shape: tuple[int, ...]  # as the caller sees it
+    slides: tuple[Slide, ...]  # one for each spatial axis
+    groups: int
+    shares_kernel: bool  # a 2-D weight, which filters each channel
+    bias_per_channel: bool
+    types: Types
+    options: Options
+    reuses_weights: bool = True  # False if they are prepared anew for each call
+    ranks: Ranks = Ranks()  # noqa: RUF009
+
+    @property
+    def rows(self) -> Slide:
+        return self.slides[-2]
+
+    @property
+    def columns(self) -> Slide:
+        return self.slides[-1]
+
+    @property
+    def inputs(self) -> int:
+        """Real input channels in a group: a complex channel is two."""
+        return self.x.shape.channels // self.groups * (1 + self.types.reads_complex)
+
+    @property
+    def outputs(self) -> int:
+        """Real output channels in a group."""
+        return self.out.shape.channels // self.groups * (1 + self.types.is_complex)
+
+    @property
+    def area(self) -> int:
+        return self.rows.taps * self.columns.taps
+
+    @property
+    def taps(self) -> int:
+        """Terms in the sum for one real output."""
+        return self.inputs * self.area
+
+    @property
+    def multiply_adds(self) -> int:
+        images, _, rows, columns = self.out.shape
+        return images * self.groups * self.outputs * rows * columns * self.taps
+
+    @property
+    def sum_type(self) -> DType:
+        is_large = summation.is_large(self.rows.taps, self.columns.taps)
+        return dtypes.FLOAT64 if is_large else self.types.precision
+
+    @property
+    def converts_x(self) -> bool:
+        """Whether x holds anything but the very values that are summed."""
+        return not self.x.dtype == self.types.precision == self.sum_type or self.types.reads_complex
+
+    @property
+    def converts_sums(self) -> bool:
+        return not self.out.dtype == self.types.rounded == self.types.precision == self.sum_type
+
+    def __str__(self) -> str:
+        def cross(*numbers: int) -> str:
+            return "x".join(map(str, numbers))
+
+        rows, columns, options = self.rows, self.columns, self.options
+        weight = self.out.shape.channels, self.x.shape.channels // self.groups
+        padding = (rows.before, rows.after), (columns.before, columns.after)
+        return ", ".join(
+            [
+                f"x {cross(*self.x.shape)} {self.x.dtype.name} in {options.layout or 'NCHW'}",
+                f"weight {cross(*weight, rows.taps, columns.taps)}",
+                f"stride {cross(*options.stride)}",
+                f"dilation {cross(*options.dilation)}",
+                f"padding {padding} {'/'.join(dict.fromkeys(options.modes))}",
+                *filter(None, [options.activation]),
+            ]
+        )
+
+
+def check_weights(weight: Spec, bias: Spec | None, options: Options) -> None:
+    """Everything that can be known to be wrong before there is an input."""
+    dtypes.check("weight", weight.dtype)
+    if len(weight.shape) not in (2, 4) or 0 in weight.shape:
+        raise ValueError(
+            f"weight must have shape (O, C/groups, kH, kW) or (kH, kW), with no empty axis, "
+            f"got {weight.shape}"
+        )
+    if bias is not None:
+        if bias.dtype.kind == "U":
+            raise TypeError(
+                "bias has type str: it is the argument after the weight, as in PyTorch. Pass a "
+                "padding by name, as in padding='same' or padding_mode='reflect'"
+            )
+        dtypes.check("bias", bias.dtype)
+        if len(bias.shape) > 1:
+            raise ValueError(
+                f"bias must be a scalar or one value a channel, got shape {bias.shape}"
+            )
+    if len(weight.shape) == 4:
+        if weight.shape[0] % options.groups:
+            raise ValueError(
+                f"groups={options.groups} must divide the weight's {weight.shape[0]} "
+                "output channels"
+            )
+        _check_bias(bias, weight.shape[0])
+
+
+def _check_bias(bias: Spec | None, channels: int) -> None:
+    if bias is not None and bias.shape not in ((), (channels,)):
+        raise ValueError(
+            f"bias must be a scalar or have shape ({channels},), one value for each output "
+            f"channel, got shape {bias.shape}"
+        )
+
+
+def describe(
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    options: Options,
+    out: Spec | None,
+    channels_last: bool = False,
+) -> Problem:
+    """`channels_last` is `arrays.Origin`'s, and gives the strides of a result that has no `out`."""
+    check_weights(weight, bias, options)
+    shares_kernel, groups = len(weight.shape) == 2, options.groups
+    expected = None if shares_kernel else weight.shape[1] * groups
+    arranged, image = geometry.image_axes(x.shape, options.layout, expected)
+    if shares_kernel:
+        if groups not in (1, image.channels):
+            raise ValueError(
+                f"a 2-D weight filters each of the {image.channels} channels separately; "
+                f"leave out groups={groups}"
+            )
+        groups = image.channels
+        _check_bias(bias, groups)
+    elif image.channels != expected:
+        fitting, rest = divmod(image.channels, weight.shape[1])
+        hint = "" if rest or weight.shape[0] % fitting else f"; groups={fitting} would fit"
+        raise ValueError(
+            f"x of shape {x.shape} has {image.channels} channels in layout "
+            f"{options.layout or 'NCHW'}, but weight of shape {weight.shape} with "
+            f"groups={groups} needs {expected}{hint}"
+        )
+
+    dtypes.check("x", x.dtype)
+    types = dtypes.resolve(x.dtype, weight.dtype, bias and bias.dtype, options.fill, options.dtype)
+    if options.activation and types.is_complex:
+        raise TypeError(
+            f"activation={options.activation!r} needs a real result, not {types.result}"
+        )
+
+    rows, columns = geometry.slides(image[2:], (weight.shape[-2], weight.shape[-1]), options)
+    channels = groups if shares_kernel else weight.shape[0]
+    result = Axes(image.images, channels, rows.outputs, columns.outputs)
+    result_axes = geometry.arrangement(max(len(x.shape), 2 if shares_kernel else 3), options.layout)
+    out = check_out(out, result_axes.pick(result), types.result)
+    if channels_last and out.strides is None:
+        out = with_channels_last(out)
+    return Problem(
+        view(x, arranged),
+        view(out, result_axes),
+        out.shape,
+        (rows, columns),
+        groups,
+        shares_kernel,
+        bias is not None and bias.shape != (),
+        types,
+        options,
+    )

@@ -1,0 +1,113 @@
+"""Check the arguments of the gradients, and describe each as a `Problem`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from ..kernels.rules.axes import Axes
+from . import dtypes, geometry
+from .arrays import Spec, check_out, view, with_channels_last
+from .convolution import Problem, check_weights, describe
+from .options import Options, Pair, integer, pair
+
+
+def transposed(
+    y: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    options: Options,
+    output_padding: Any,
+    output_size: Any,
+    out: Spec | None,
+    channels_last: bool,
+) -> Problem:
+    """y as the input, and the slides of the convolution whose result has y's shape."""
+    check_weights(weight, None, options)
+    dtypes.check("y", y.dtype)
+    channels = weight.shape[0] if len(weight.shape) == 4 else None
+    _, given = geometry.image_axes(y.shape, options.layout, channels, "y")
+    if channels is not None:
+        if given.channels != channels:
+            raise ValueError(
+                f"y of shape {y.shape} has {given.channels} channels in layout "
+                f"{options.layout or 'NCHW'}, but weight of shape {weight.shape} needs {channels}"
+            )
+        turned = weight.shape[1] * options.groups, channels // options.groups
+        weight = weight._replace(shape=(*turned, *weight.shape[2:]))
+    # Channels, bias and types are those of a convolution with the weight's axes swapped.
+    options = options._replace(fill=0.0)
+    swapped = describe(y, weight, bias, options._replace(padding="same"), None)
+
+    arranged = geometry.arrangement(len(swapped.out_shape), options.layout)
+    if isinstance(output_size, tuple) and len(output_size) == len(arranged.order) > 2:
+        output_size = arranged.spread(output_size, 1)[2:]  # a whole shape, such as x.shape
+    kernel = weight.shape[-2], weight.shape[-1]
+    slides = [geometry.slide(0, kernel[axis], options, axis) for axis in (0, 1)]
+    least = [(n - 1) * s.stride + s.span - s.padded for n, s in zip(given[2:], slides, strict=True)]
+    extra = pair("output_padding", output_padding, 0)
+    wanted = None if output_size is None else pair("output_size", output_size)
+    size = transposed_size(least, options.stride, options.dilation, extra, wanted)
+    rows, columns = (geometry.slide(size[axis], kernel[axis], options, axis) for axis in (0, 1))
+    out = check_out(out, arranged.pick(Axes(*swapped.out.shape[:2], *size)), swapped.types.result)
+    if channels_last and out.strides is None:
+        out = with_channels_last(out)
+    return dataclasses.replace(
+        swapped,
+        out=view(out, arranged),
+        out_shape=out.shape,
+        slides=(rows, columns),
+        options=options,
+    )
+
+
+def transposed_size(
+    least: Sequence[int], stride: Sequence[int], dilation: Sequence[int], extra: Pair, wanted: Any
+) -> Pair:
+    """The result's rows and columns. A stride maps the sizes from `least` on to y's."""
+    if any(extra[axis] >= max(stride[axis], dilation[axis]) for axis in (0, 1)):
+        raise ValueError(
+            f"output_padding must be less than the stride {stride} or the dilation {dilation}, "
+            f"got {extra}"
+        )
+    size = least[0] + extra[0], least[1] + extra[1]
+    if wanted is None:
+        if size[0] < 1 or size[1] < 1:
+            raise ValueError(f"the result would have size {size}; use less padding, or a larger y")
+        return size
+    most = least[0] + stride[0] - 1, least[1] + stride[1] - 1
+    if not all(least[axis] <= wanted[axis] <= most[axis] for axis in (0, 1)):
+        raise ValueError(
+            f"output_size must be from {tuple(least)} to {most}, the sizes that conv2d maps to "
+            f"y's, got {wanted}"
+        )
+    if any(extra) and tuple(wanted) != size:
+        raise ValueError(f"output_padding={extra} contradicts output_size={wanted}; pass only one")
+    return wanted[0], wanted[1]
+
+
+def weight_gradient(
+    x: Spec,
+    weight_shape: Any,
+    grad_output: Spec,
+    options: Options,
+    out: Spec | None,
+    channels_last: bool,
+) -> tuple[Problem, Spec]:
+    """The forward convolution with `grad_output` as its `out`, and the result."""
+    if not isinstance(weight_shape, tuple):
+        raise TypeError(f"weight_shape must be a tuple such as weight.shape, got {weight_shape!r}")
+    shape = tuple(integer("weight_shape", size, 1) for size in weight_shape)
+    # The table of types has the output's gradient in the weight's place.
+    problem = describe(
+        x, Spec(shape, dtypes.check("grad_output", grad_output.dtype)), None, options, None
+    )
+    if grad_output.shape != problem.out_shape:
+        raise ValueError(
+            f"grad_output must have the shape of conv2d's result, {problem.out_shape}, "
+            f"got {grad_output.shape}"
+        )
+    gradient = view(grad_output, geometry.arrangement(len(grad_output.shape), options.layout))
+    out = check_out(out, shape, problem.types.result)
+    if channels_last and out.strides is None and len(shape) == 4:
+        out = with_channels_last(out)
+    return dataclasses.replace(problem, out=gradient), out

@@ -1,0 +1,178 @@
+"""Check the options of a call, and put each in one form."""
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..kernels.rules.activations import ACTIVATIONS
+from . import dtypes
+from .meaning import bare
+
+Pair: TypeAlias = tuple[int, int]
+PairLike: TypeAlias = int | np.integer[Any] | Sequence[int]
+PaddingLike: TypeAlias = PairLike | Sequence[int | Sequence[int]] | str | None
+ModeLike: TypeAlias = str | Sequence[str]
+ActivationLike: TypeAlias = str | tuple[str, float] | None
+Layout: TypeAlias = Literal["NCHW", "NHWC"]
+
+MODES = ("zeros", "constant", "circular", "reflect", "symmetric", "replicate")
+_MODE_ALIASES = {
+    "wrap": "circular",
+    "edge": "replicate",
+    "nearest": "replicate",
+    "mirror": "reflect",
+}
+_NAMED_PADDINGS = ("valid", "same", "full")
+_LARGEST = 2**40  # keeps every index well inside 64 bits
+
+
+class Options(NamedTuple):
+    stride: Pair
+    padding: str | tuple[Pair, Pair]
+    dilation: Pair
+    groups: int
+    modes: tuple[str, str]
+    fill: complex
+    activation: str | None
+    slope: float
+    layout: Layout | None
+    flip: bool
+    dtype: np.dtype[Any] | None
+    exact: bool
+    device: str | None
+
+    def __eq__(self, other: Any) -> bool:
+        """These are cache keys: a fill of 1 + 0j makes the result complex where 1 does not."""
+        return tuple.__eq__(self, other) is True and type(self.fill) is type(other.fill)
+
+
+def parse_options(
+    stride: PairLike = 1,
+    padding: PaddingLike = None,
+    dilation: PairLike = 1,
+    groups: int = 1,
+    padding_mode: ModeLike = "zeros",
+    fill: complex = 0,
+    activation: ActivationLike = None,
+    layout: str | None = None,
+    flip: bool = False,
+    dtype: DTypeLike | None = None,
+    exact: bool = True,
+    device: str | None = None,
+) -> Options:
+    modes = _modes(padding_mode)
+    return Options(
+        pair("stride", stride),
+        _padding(padding, modes),
+        pair("dilation", dilation),
+        integer("groups", groups, 1),
+        modes,
+        _fill(fill, modes),
+        *_activation(activation),
+        None if layout is None else one_of("layout", layout, ("NCHW", "NHWC")),
+        _flag("flip", flip),
+        None if dtype is None else dtypes.requested(dtype),
+        _flag("exact", exact),
+        _device(device),
+    )
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if not least <= number <= _LARGEST:
+        raise ValueError(f"{name} must be from {least} to 2**40, got {number}")
+    return number
+
+
+def _two(name: str, value: Any) -> tuple[Any, Any]:
+    """One value for both axes, or one each."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if not isinstance(value, tuple | list):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} must be one value or a pair, got {value!r}")
+    return value[0], value[1]
+
+
+def pair(name: str, value: Any, least: int = 1) -> Pair:
+    first, second = _two(name, value)
+    return integer(name, first, least), integer(name, second, least)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return str(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _modes(value: Any) -> tuple[str, str]:
+    rows, columns = (
+        one_of("padding_mode", mode, (*MODES, *_MODE_ALIASES))
+        for mode in _two("padding_mode", value)
+    )
+    return _MODE_ALIASES.get(rows, rows), _MODE_ALIASES.get(columns, columns)
+
+
+def _padding(value: Any, modes: tuple[str, str]) -> str | tuple[Pair, Pair]:
+    if value is None:
+        return "valid" if modes == ("zeros", "zeros") else "same"
+    if isinstance(value, str):
+        return str(one_of("padding", value, _NAMED_PADDINGS))
+    rows, columns = _two("padding", value)
+    return pair("padding", rows, 0), pair("padding", columns, 0)
+
+
+def _number(name: str, value: Any, kinds: str) -> Any:
+    try:
+        array = bare(name, float(value) if type(value) is int else value)
+    except OverflowError:
+        raise ValueError(
+            f"{name} must fit in a float64, got about 2**{value.bit_length()}"
+        ) from None
+    if array.ndim or dtypes.kind(array.dtype) not in kinds:
+        what = "number" if "c" in kinds else "real number"
+        raise TypeError(f"{name} must be one {what}, got {value!r}")
+    return complex(array) if array.dtype.kind == "c" else float(array)
+
+
+def _fill(value: Any, modes: tuple[str, str]) -> complex:
+    fill = _number("fill", value, "biufc")
+    if "constant" in modes:
+        return fill
+    if fill != 0:
+        raise ValueError(f"fill={value!r} would be unused: it needs padding_mode='constant'")
+    return 0.0
+
+
+def _activation(value: Any) -> tuple[str | None, float]:
+    if value is None:
+        return None, 0.0
+    if not isinstance(value, tuple | list):
+        name = one_of("activation", value, tuple(ACTIVATIONS))
+        return name, 0.01 if name == "leaky_relu" else 0.0
+    if len(value) != 2 or value[0] != "leaky_relu":
+        raise ValueError(f"activation must be a name or ('leaky_relu', slope), got {value!r}")
+    return "leaky_relu", _number("the slope of activation", value[1], "iuf")
+
+
+def _device(value: Any) -> str | None:
+    if value is not None and not re.fullmatch(r"cpu|auto|cuda(:\d+)?", str(value)):
+        raise ValueError(f"device must be None, 'cpu', 'cuda', 'cuda:N' or 'auto', got {value!r}")
+    return None if value is None else str(value)

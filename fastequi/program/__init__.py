@@ -1,0 +1,1 @@
+"""Programs of steps over buffers, which are the same for every device."""

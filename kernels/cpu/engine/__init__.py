@@ -1,0 +1,1 @@
+"""What all CPU kernels use: the launcher, staging, the register tiles and finishing."""

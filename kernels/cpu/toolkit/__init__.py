@@ -1,0 +1,1 @@
+"""The kernels of pools, translation, sampling and locally connected layers."""

@@ -1,0 +1,73 @@
+"""One block of a locally connected layer. Only images share weights, so they fill the lanes."""
+
+import functools
+from typing import Any, NamedTuple
+
+from ...ir.trace import FLOATS, Value, constant, loop, minimum
+from ...rules.axes import Axes, offset
+from ...rules.local import Filter, window_sums
+from ..engine import target
+from ..engine.blocks import Grid
+from ..engine.compiler import traced_routine
+from ..engine.finish import Finish
+from ..engine.interrupts import checkpoint
+from ..engine.launch import Task
+from ..engine.memory import load, store
+from ..engine.records import call_routine, load_record
+from ..engine.stage import Stage
+from .channelwise import locate_axes
+
+_CHAINS = 8  # output channels summed together, to hide the latency of an FMA
+
+
+class Local(NamedTuple):
+    grid: Grid  # a block has all channels, and at most a vector of images
+    shape: Filter
+    row_stride: int
+    column_stride: int
+    stage: int
+    staging: int
+    staged: Axes
+    sums_offset: int
+    sums: Axes
+    finish: int
+    finishing: int
+
+
+@traced_routine(Task)
+def locally_connected(task: Any, weight_size: int, size: int) -> None:
+    """`task.weights` holds the addresses of the weights and of the biases."""
+    job, real, lanes = load_record(task.details, Local), FLOATS[size], target.lanes(size)
+    weights, biases = (load_record(task.weights, int, index) for index in (0, 1))
+    at, block = locate_axes(job.grid, task.number)
+    inputs = block._replace(channels=job.shape.channels)
+    call_routine(job.stage, Stage(job.staging, task.x, task.scratch, at, inputs, 0))
+    sums, taps = (
+        task.scratch + job.sums_offset,
+        job.shape.channels * job.shape.rows * job.shape.columns,
+    )
+
+    def read(array: Value, index: Value) -> Value:
+        return load(array + index * weight_size, FLOATS[weight_size]).cast("fpext", real)
+
+    def read_x(corner: Value, *tap: Value) -> Value:
+        return load(corner + offset(tap, job.staged[1:]), real, lanes, block.images)
+
+    for row in loop(0, block.rows):
+        for column in loop(0, block.columns):
+            cell = row * job.row_stride, column * job.column_stride
+            window = functools.partial(read_x, task.scratch + offset(cell, job.staged[2:]))
+            pixel = (at.rows + row) * job.grid.whole.columns + at.columns + column
+            for first in loop(0, block.channels, _CHAINS):
+                checkpoint(task.watch)
+                channels = [minimum(first + i, block.channels - 1) for i in range(_CHAINS)]
+                outputs = [pixel * block.channels + channel for channel in channels]
+                filters = [
+                    functools.partial(read, weights + output * taps * weight_size)
+                    for output in outputs
+                ]
+                totals = window_sums(job.shape, constant(0, real, lanes), window, filters)
+                for channel, output, total in zip(channels, outputs, totals, strict=True):
+                    to = sums + offset((channel, row, column), job.sums[1:])
+                    store(to, total + read(biases, output), block.images)
+    call_routine(job.finish, Finish(job.finishing, sums, task.out, at, block))

@@ -1,0 +1,1 @@
+"""The kernels that join the phases of a transposed convolution."""

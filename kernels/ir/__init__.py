@@ -1,0 +1,1 @@
+"""Writing LLVM IR from Python, and keeping its machine code."""

@@ -1,0 +1,1 @@
+"""The definitions that every device follows: padding, order of summation, rounding."""
