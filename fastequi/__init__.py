@@ -1,28 +1,17 @@
 """Fast 2D convolution on Numba, translation equivariant to the last bit."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from . import reference
 from .api.convolution import conv2d
+from .api.gradients import conv2d_weight_grad, conv_transpose2d
 from .api.layer import Conv2d
+from .api.local import locally_connected2d
 from .api.plan import Plan
+from .api.pooling import avg_pool2d, blur_pool2d, global_avg_pool2d, global_max_pool2d, max_pool2d
+from .api.sampling import polyphase_downsample2d, polyphase_upsample2d
+from .api.translation import translate
+from .checker.check import check_equivariance
 from .cpu.engine.threads import get_num_threads, set_num_threads
 from .cuda import cuda_available
-
-if TYPE_CHECKING:
-    from .api.gradients import conv2d_weight_grad, conv_transpose2d
-    from .api.local import locally_connected2d
-    from .api.pooling import (
-        avg_pool2d,
-        blur_pool2d,
-        global_avg_pool2d,
-        global_max_pool2d,
-        max_pool2d,
-    )
-    from .api.sampling import polyphase_downsample2d, polyphase_upsample2d
-    from .api.translation import translate
-    from .checker.check import check_equivariance
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,24 +35,6 @@ __all__ = [
     "set_num_threads",
     "translate",
 ]
-
-# These load on first use, which keeps `import fastequi` quick.
-_LATER = (
-    ".api.gradients",
-    ".api.pooling",
-    ".api.sampling",
-    ".api.translation",
-    ".api.local",
-    ".checker.check",
-)
-
-if not TYPE_CHECKING:  # or a type checker would accept any name
-
-    def __getattr__(name: str) -> Any:
-        for module in _LATER if name in __all__ else ():
-            if found := getattr(importlib.import_module(module, __name__), name, None):
-                return globals().setdefault(name, found)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

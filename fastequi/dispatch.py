@@ -1,101 +1,163 @@
-"""Pick the device and the algorithm for a problem."""
+"""Choose the device for a call, and make its program ready to run there."""
 
-import dataclasses
-import math
-from typing import Any
+import contextlib
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
-from .cpu.conv import algorithms
-from .cuda.driver import FAILURES
-from .cuda.work import check_no_stream, named_gpu, on_host
-from .interop.arrays import Origin
-from .kernels.rules.axes import Axes
-from .problem.arrays import dense_strides
-from .problem.convolution import Problem
-from .program.schedule import Declined, Proposal, Schedule
+from .cpu import convolution
+from .cpu.backend import CpuExecutable
+from .cuda import driver
+from .cuda.work import on_cpu, on_host
+from .problem.arrays import DeviceArray, Spec, check_allocation, dense_strides
+from .program.executable import Buffers, Shared
+from .program.steps import Call, Program
 
 # What "auto" assumes: a CPU's clock, and copies from pageable memory over PCIe.
 _CPU_CLOCK, _TRAVEL_SECONDS, _TRAVEL_BYTES_PER_SECOND = 3.5e9, 60e-6, 8e9
 
 
-def dispatch(problem: Problem, threads: int, home: int | None = None) -> Schedule:
-    """`home` is the GPU that holds x and out, or None for the host."""
-    device = problem.options.device
+def dispatch(
+    describe: Callable[[Call], Program],
+    call: Call,
+    home: int | None,
+    has_stream: bool,
+    threads: int,
+) -> Any:
+    """An `Executable`, or one of the stand-ins below. `home` is the GPU that holds x, if any."""
+    program = describe(call)
+    if home is None and call.out is None and call.inputs[0].strides is not None:
+        check_allocation(program.result.shape, program.result.dtype)
+
+    def seen_from(is_gpu: bool) -> Program:
+        moved = _after_travel(call, is_gpu)
+        return program if moved == call else describe(moved)
+
+    def for_cpu() -> Any:
+        executable = CpuExecutable(seen_from(False), threads)
+        is_at_hand = not any(array.is_on_gpu for array in call.inputs + call.weights)
+        return executable if is_at_hand else ByWayOfHost(executable)
+
+    def for_gpu(gpu: driver.Gpu) -> Any:
+        from .cuda.backend import GpuExecutable
+
+        return GpuExecutable(seen_from(True), gpu)
+
+    device = program.problem.options.device
+    reason = "where x is" if device in (None, "auto") else "as asked"
     if device == "auto" and home is None:
-        schedule, why = _automatic(problem, threads)
+        executable = None
+        try:
+            gpu, reason = _worthwhile_gpu(program, threads)
+            executable = gpu and _OrOnCpu(for_gpu(gpu), for_cpu)
+        except driver.FAILURES as error:
+            reason = f"auto: there is no usable GPU: {error}"
+        executable = executable or for_cpu()
+    elif gpu := _named_gpu(device, home):
+        executable = for_gpu(gpu)
+    elif has_stream and home is None:
+        raise ValueError("a stream needs a GPU; leave it out on the CPU")
     else:
-        gpu = named_gpu(device, home)
-        problem = travelled(problem) if (gpu is None) != (home is None) else problem
-        schedule = _cheapest(_on_gpu(problem, gpu) if gpu else _on_cpu(problem, threads))
-        why = "as asked" if device not in (None, "auto") else "where x is"
-    schedule.device_reason = why
-    return schedule
+        executable = for_cpu()
+    executable.device += f", {reason}"
+    return executable
 
 
-def cpu_cycles(problem: Problem, threads: int) -> float:
-    """The estimated time of the quickest algorithm. Nothing is compiled."""
-    return min(proposal.cycles for proposal in _on_cpu(problem, threads))
+def _named_gpu(device: str | None, home: int | None) -> driver.Gpu | None:
+    if device == "cpu" or (home is None and device is None):
+        return None
+    number = (device or "").partition(":")[2]
+    if number and home not in (None, int(number)):
+        raise ValueError(f"x is on cuda:{home}, but device={device!r}; move x, or leave device out")
+    return driver.gpu(int(number) if number else home)
 
 
-def _automatic(problem: Problem, threads: int) -> tuple[Schedule, str]:
-    on_cpu = _on_cpu(problem, threads)
-    here = min(proposal.cycles for proposal in on_cpu) / _CPU_CLOCK
-    size = sum(math.prod(view.shape) * view.dtype.itemsize for view in (problem.x, problem.out))
+def _worthwhile_gpu(program: Program, threads: int) -> tuple[driver.Gpu | None, str]:
+    """The GPU if it repays the copies, and why. Only a convolution has estimates to compare."""
+    if [step.operation for step in program.steps] != ["convolution"]:
+        return None, "where x is"
+    here = convolution.proposals(program.problem, threads).best.cycles / _CPU_CLOCK
+    size = program.call.inputs[0].nbytes + program.result.nbytes
     travel = _TRAVEL_SECONDS + size / _TRAVEL_BYTES_PER_SECOND
     if here <= travel:
-        return _cheapest(on_cpu), "auto: the work would not repay the copies to a GPU"
-    from .cuda.costs import CLOCK
-    from .cuda.fallback import or_on_cpu
+        return None, "auto: the work would not repay the copies to a GPU"
+    from .cuda import backend, costs
 
-    try:
-        on_gpu = _on_gpu(travelled(problem), named_gpu("cuda", None))
-        there = travel + min(proposal.cycles for proposal in on_gpu) / CLOCK
-        why = f"auto: an estimated {here * 1e3:.2g} ms on the CPU, {there * 1e3:.2g} ms by the GPU"
-        if there < here:
-            return or_on_cpu(_cheapest(on_gpu), lambda: _cheapest(on_cpu)), why
-    except FAILURES as error:
-        why = f"auto: there is no usable GPU: {error}"
-    return _cheapest(on_cpu), why
+    gpu = driver.gpu(None)
+    there = travel + backend.proposals(program.problem, gpu).best.cycles / costs.CLOCK
+    why = f"auto: an estimated {here * 1e3:.2g} ms on the CPU, {there * 1e3:.2g} ms by the GPU"
+    return gpu if there < here else None, why
 
 
-def travelled(problem: Problem) -> Problem:
-    """The problem for copies of x and out on the other device."""
-    x, out = (v._replace(strides=Axes(*dense_strides(v))) for v in (problem.x, problem.out))
-    return dataclasses.replace(problem, x=x, out=out)
+def _after_travel(call: Call, is_gpu: bool) -> Call:
+    """The call as a device sees it: arrays from the other one are copies with no gaps."""
+
+    def moved(array: Spec) -> Spec:
+        stays = array.is_on_gpu == is_gpu or array.strides is None
+        return array if stays else array._replace(strides=dense_strides(array))
+
+    return call._replace(
+        inputs=tuple(map(moved, call.inputs)),
+        weights=tuple(map(moved, call.weights)),
+        out=call.out and moved(call.out),
+    )
 
 
-def _on_gpu(problem: Problem, gpu: Any) -> list[Proposal]:
-    from .cuda import gemm, halo
+class _StandIn:
+    """It has the attributes by which callers know an `Executable`."""
 
-    return [gemm.ImplicitGemm(problem, gpu), halo.HaloTile(problem, gpu)]
+    def __init__(self, executable: Any) -> None:
+        self._executable, self.program, self.notes = (
+            executable,
+            executable.program,
+            executable.notes,
+        )
+        self.shape, self.dtype, self.kept = executable.shape, executable.dtype, executable.kept
+        self.gpu, self.device = executable.gpu, executable.device
+
+    def run(self, buffers: Buffers) -> None:
+        self.run_on(None, buffers)
+
+    def run_on(self, stream: int | None, buffers: Buffers) -> None:
+        raise NotImplementedError
 
 
-def _on_cpu(problem: Problem, threads: int) -> list[Proposal]:
-    proposals: list[Proposal] = []
-    for algorithm in algorithms.ALGORITHMS:
+class ByWayOfHost(_StandIn):
+    """A CPU's executable, for arrays on a GPU."""
+
+    def keep(self, weights: Buffers, shared: Shared) -> "ByWayOfHost":
+        return ByWayOfHost(self._executable.keep(weights, shared))
+
+    def run_on(self, stream: int | None, buffers: Buffers) -> None:
+        out, *others = buffers
+        if type(out) is DeviceArray:
+            on_host(
+                driver.gpu(out.device), stream, lambda *host: self._executable.run(host), *buffers
+            )
+        else:
+            self._executable.run((out, *map(on_cpu, others)))
+
+
+class _OrOnCpu(_StandIn):
+    """What "auto" runs on a GPU. By a later call that may be full, or lost to a fork."""
+
+    def __init__(self, on_gpu: Any, for_cpu: Callable[[], Any]) -> None:
+        super().__init__(on_gpu)
+        self._for_cpu = functools.cache(for_cpu)
+
+    def keep(self, weights: Buffers, shared: Shared) -> Self:
+        bound = copy.copy(self)
+        bound.kept = weights  # if they cannot be prepared now, each call tries again
+        with contextlib.suppress(*driver.FAILURES):
+            bound.kept = self._executable.keep(weights, shared).kept
+        return bound
+
+    def run_on(self, stream: int | None, buffers: Buffers) -> None:
         try:
-            proposals.append(algorithm(problem, threads))
-        except Declined:
-            continue
-    return proposals
-
-
-def _cheapest(proposals: list[Proposal]) -> Schedule:
-    for proposal in proposals:
-        proposal.compile()  # another image size may choose it, and must not wait then
-    best, *others = sorted(proposals, key=lambda proposal: proposal.cycles)
-    schedule = best.schedule()
-    others = [other for other in others if other.cycles < math.inf]
-    slower = [f"{other.name} would take {other.cycles / best.cycles:.2f}x" for other in others]
-    schedule.reason = "; ".join(slower) or "the only algorithm for this weight and these options"
-    return schedule
-
-
-def execute(schedule: Schedule, x: Any, prepared: Any, out: Any, origin: Origin) -> None:
-    """`schedule.run` for arrays on any device."""
-    if schedule.on_gpu:
-        schedule.on_gpu.run(x, prepared, out, origin.stream)
-    elif origin.device is None:
-        check_no_stream(schedule.problem.options.device, origin)
-        schedule.run(x, prepared, out)
-    else:
-        on_host(origin, lambda x, out: schedule.run(x, prepared, out), x, out)
+            self._executable.run_on(stream, buffers)
+        except driver.FAILURES:
+            if type(buffers[0]) is DeviceArray:  # which a plan takes too
+                raise
+            call = self.program.call
+            self._for_cpu().run(buffers[: 1 + len(call.inputs + call.weights)])

@@ -1,27 +1,17 @@
 """`conv2d`: the call that takes its weights every time."""
 
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..cpu.engine import threads
-from ..cpu.engine.packing import view_packer
-from ..dispatch import dispatch, execute
-from ..interop.arrays import NUMPY, accept, accept_out, as_operand, detached, on_cpu, overlap
-from ..problem.arrays import DeviceArray, Spec, check_allocation
-from ..problem.convolution import describe
-from ..problem.low_rank import Ranks, ranks
-from ..problem.meaning import is_chunked
-from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike, parse_options
-from ..problem.weights import real_weights
-from ..program.schedule import Schedule
-from .layer import Conv2d
-from .recall import CACHED_PLANS, remembered
+from ..interop.arrays import as_operand
+from ..problem.low_rank import ranks
+from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
+from ..program.convolution import convolution
+from . import lazy
+from .calls import Operation
 
-_SMALL_BYTES = 4096
+CONVOLUTION = Operation(convolution, lazy=lazy.convolve)
 
 
 def conv2d(
@@ -65,82 +55,12 @@ def conv2d(
         stream: the CUDA stream to run on.
         out: an array of the result's shape and type, which is filled and returned.
     """
-    origin, given = NUMPY, out
-    if type(x) is not np.ndarray or stream is not None:
-        if is_chunked(x):  # lazy, so it needs a layer's copy of the weights
-            return Conv2d(
-                weight, bias, stride, padding, dilation, groups, padding_mode=padding_mode,
-                fill=fill, activation=activation, layout=layout, flip=flip, dtype=dtype,
-                exact=exact, device=device,
-            )(x, out, stream)  # fmt: skip
-        x, origin = accept("x", x, stream)
-    if type(weight) is not np.ndarray:
+    low_ranks = None
+    if exact is not True:
         weight = as_operand("weight", weight)
-    if bias is not None and type(bias) is not np.ndarray:
-        bias = as_operand("bias", bias)
-    if out is not None:
-        out = accept_out(out, origin)
-        if overlap(x, out):
-            x = detached(x, origin)
-
-    arrays = (
-        x.shape, x.dtype, x.strides, weight.shape, weight.dtype,
-        None if bias is None else (bias.shape, bias.dtype),
-        origin.channels_last if out is None else (out.shape, out.dtype, out.strides),
-        origin.device,
-        None if exact is True else ranks(weight),
+        low_ranks = ranks(weight)
+    options = (
+        low_ranks, stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip,
+        dtype, exact, device,
     )  # fmt: skip
-    schedule = _schedule(
-        arrays, threads.count, stride, padding, dilation, groups, padding_mode, fill, activation,
-        layout, flip, dtype, exact, device,
-    )  # fmt: skip
-
-    problem = schedule.problem
-    if out is None:
-        out = (np.empty if origin is NUMPY else origin.empty)(problem.out_shape, problem.out.dtype)
-    if schedule.on_gpu:
-        schedule.on_gpu.run_once(x, weight, bias, out, origin.stream)
-        return origin.wrap(out) if given is None else given
-    if type(weight) is DeviceArray or type(bias) is DeviceArray:
-        weight, bias = on_cpu(weight), on_cpu(bias)
-
-    # Small weights are quicker to compare with the last call's than to prepare again.
-    is_small = weight.nbytes <= _SMALL_BYTES
-    content = is_small and (weight.tobytes(), bias is None or bias.tobytes())
-    last_content, prepared = schedule.last_weights
-    if content != last_content:
-        prepared = _prepare(schedule, weight, bias)
-        if is_small and prepared.nbytes <= 8 * _SMALL_BYTES:
-            schedule.last_weights = content, prepared
-    if origin is NUMPY:
-        schedule.run(x, prepared, out)
-        return out if given is None else given
-    execute(schedule, x, prepared, out, origin)
-    return origin.wrap(out) if given is None else given
-
-
-def _prepare(schedule: Schedule, weight: Any, bias: Any) -> Any:
-    """NumPy is slow to copy PyTorch's channels-last weights, so they are packed where they lie."""
-    if not weight.flags.c_contiguous and weight.ndim == 4 and min(weight.strides) >= 0:
-        groups, outputs = schedule.problem.groups, schedule.problem.outputs
-        axes = (groups, outputs, *weight.shape[1:]), (outputs * weight.strides[0], *weight.strides)
-        if prepare := view_packer(schedule, weight.dtype, *axes):
-            return prepare(weight, bias)
-    return schedule.prepare(*real_weights(schedule.problem, weight, bias))
-
-
-def _parse_and_schedule(arrays: Any, thread_count: int, *options: Any) -> Schedule:
-    return _schedule_for(arrays, thread_count, parse_options(*options))
-
-
-_schedule = remembered(_parse_and_schedule, trusted=1)
-
-
-@lru_cache(CACHED_PLANS)
-def _schedule_for(arrays: Any, thread_count: int, options: Any) -> Schedule:
-    bias, out = (Spec(*given) if type(given) is tuple else None for given in arrays[5:7])
-    problem = describe(Spec(*arrays[:3]), Spec(*arrays[3:5]), bias, options, out, arrays[6] is True)
-    if out is None and arrays[7] is None:
-        check_allocation(problem.out_shape, problem.out.dtype)
-    problem = replace(problem, reuses_weights=False, ranks=arrays[8] or Ranks())
-    return dispatch(problem, thread_count, arrays[7])
+    return CONVOLUTION.call(x, (weight,) if bias is None else (weight, bias), options, out, stream)

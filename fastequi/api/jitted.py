@@ -16,7 +16,7 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from mmap import PAGESIZE
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,8 +41,10 @@ from ..kernels.cpu.engine import launch
 from ..kernels.cpu.engine.memory import load, opaque, store
 from ..kernels.cpu.engine.records import Tables, load_record
 from ..kernels.ir import storage
+from ..kernels.ir.layout import Address
 from ..kernels.ir.trace import BIT, I64, Cell, Value, constant, loop, select, tracing, when
 from ..kernels.rules.axes import Axes
+from ..problem.arrays import Array
 from ..problem.dtypes import DType
 
 _BYTE = ir.IntType(8)
@@ -56,8 +58,8 @@ class _Expected(NamedTuple):
 
 
 class _Record(NamedTuple):
-    job: int
-    weights: int
+    job: Address
+    buffers: Address  # of their addresses, by number; the first two are each call's own
     x: _Expected
     out: _Expected
 
@@ -66,10 +68,13 @@ def _code(dtype: DType) -> int:
     return zlib.crc32(dtype.str.encode())
 
 
-def record(tables: Tables, job: int, weights: int, *arrays: tuple[DType, tuple[int, ...]]) -> int:
+def record(
+    tables: Tables, job: Address, kept: Sequence[Array], *arrays: tuple[DType, tuple[int, ...]]
+) -> int:
     """The address of what jitted code knows of a plan. `arrays` describe `x` and `out`."""
     expected = (_Expected(_code(t), len(shape), Axes(*(*shape, 0, 0)[:4])) for t, shape in arrays)
-    return tables.add(_Record(job, weights, *expected))
+    buffers = tables.add([0, 0, *(array.ctypes.data for array in kept)])
+    return tables.add(_Record(job, buffers, *expected))
 
 
 class PlanType(types.Callable):
@@ -290,11 +295,16 @@ def _lower_call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         planned = load_record(Value(plan.record), _Record)
         apart = (x.end <= out.start) | (out.end <= x.start) | out.size.equals(0)
         fits = x.fits(planned.x) & out.fits(planned.out) & apart & int(out.is_writable)
+
+        def address_of(buffer: Value) -> Value:
+            given = select(buffer.equals(0), out.start, x.start)
+            return select(buffer < 2, given, load_record(planned.buffers, int, buffer))
+
         is_done, obstacle = Cell(constant(0, BIT)), Cell(constant(_MISFIT))
         with when(fits):
             obstacle.value = select(_is_mapped_twice(x, out), _MAPPED_TWICE, _NO_MEMORY)
         with when(obstacle.value.equals(_NO_MEMORY)):  # all that can still stop it
-            is_done.value = launch.run_here(planned.job, x.start, planned.weights, out.start)
+            is_done.value = launch.run_here(planned.job, address_of)
         with cgutils.if_unlikely(builder, (~is_done.value).ir):
             _explain(context, builder, plan.call, obstacle.value, x, out)
             context.compile_internal(builder, _refuse, types.void(), [])

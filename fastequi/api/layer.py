@@ -1,35 +1,32 @@
 """`Conv2d`, which prepares its weights once, and keeps a `Plan` for each kind of input."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numba.extending import typeof_impl
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..cpu.engine import threads
-from ..dispatch import dispatch, execute
-from ..interop.arrays import NUMPY, Origin, accept, accept_out, as_array, detached, overlap
+from ..interop.arrays import as_array, overlap
 from ..problem import dtypes, low_rank
-from ..problem.arrays import Array, Spec, check_allocation, spec
-from ..problem.convolution import check_weights, describe
-from ..problem.meaning import is_chunked
+from ..problem.arrays import Array, Spec, spec
+from ..problem.convolution import check_weights
 from ..problem.options import (
     ActivationLike,
     ModeLike,
     PaddingLike,
     PairLike,
     integer,
+    integers,
     parse_options,
 )
-from ..problem.weights import real_weights
+from .calls import LayerOperation
+from .convolution import CONVOLUTION
+from .gradients import TRANSPOSITION
 from .plan import Plan
-
-CACHED_PLANS = 64
 
 
 def _frozen_copy(name: str, value: ArrayLike) -> Array:
@@ -68,11 +65,15 @@ class Conv2d:
         )  # fmt: skip
         self._weight = _frozen_copy("weight", weight)
         self._bias = None if bias is None else _frozen_copy("bias", bias)
-        self._specs = spec(self._weight), None if self._bias is None else spec(self._bias)
-        check_weights(*self._specs, self._options)
-        self._plans: dict[Hashable, Plan] = {}
-        self._prepared: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-        self._on_gpu: dict[Hashable, Any] = {}
+        check_weights(
+            spec(self._weight), None if self._bias is None else spec(self._bias), self._options
+        )
+        ranks = None if self._options.exact else low_rank.ranks(self._weight)
+        weights = (self._weight,) if self._bias is None else (self._weight, self._bias)
+        self._forward = LayerOperation(
+            CONVOLUTION, weights, (ranks, *self._options.arguments().values())
+        )
+        self._plans = self._forward.latest
 
     @property
     def weight(self) -> Array:
@@ -93,8 +94,9 @@ class Conv2d:
         super().__setattr__(name, value)
 
     def __call__(self, x: Any, out: Any = None, stream: Any = None) -> Any:
+        # Plain NumPy arrays go straight to a plan, which halves the time of a small call.
         if type(x) is not np.ndarray or stream is not None:
-            return self._call_any(x, out, stream)
+            return self._forward.call(x, (), (), out, stream)
         if out is None:
             key: Any = x.shape, x.dtype, x.strides, threads.count
             plan = self._plans.get(key) or self._plan(key, spec(x), None)
@@ -103,30 +105,9 @@ class Conv2d:
             key = x.shape, x.dtype, x.strides, threads.count, out.shape, out.dtype, out.strides
             plan = self._plans.get(key) or self._plan(key, spec(x), spec(out))
         else:
-            return self._call_any(x, out, stream)
-        plan._run(x, plan._prepared, out)
+            return self._forward.call(x, (), (), out)
+        plan._run((out, x) + plan._kept)  # noqa: RUF005 (unpacking is slower)
         return out
-
-    def _call_any(self, x: Any, out: Any, stream: Any) -> Any:
-        """The whole of a call; `__call__` is its shortcut for plain NumPy arrays."""
-        if is_chunked(x):
-            from ..interop.chunked import convolve
-
-            return convolve(self, x, out, stream)
-        x, origin = accept("x", x, stream)
-        if out is None:
-            key: Any = x.shape, x.dtype, x.strides, threads.count, origin.device
-            key += (origin.channels_last,)
-            plan = self._plans.get(key) or self._plan(key, spec(x), None, origin)
-            y = origin.empty(plan.out_shape, plan.out_dtype)
-        else:
-            y = accept_out(out, origin)
-            x = detached(x, origin) if overlap(x, y) else x
-            key = x.shape, x.dtype, x.strides, threads.count, origin.device
-            key += y.shape, y.dtype, y.strides
-            plan = self._plans.get(key) or self._plan(key, spec(x), spec(y), origin)
-        execute(plan._schedule, x, plan._prepared, y, origin)
-        return origin.wrap(y) if out is None else out
 
     def adjoint(
         self, y: Any, output_size: PairLike | None = None, out: Any = None, stream: Any = None
@@ -135,13 +116,14 @@ class Conv2d:
 
         A stride maps several sizes to y's. `output_size` picks one; the default is the smallest.
         """
-        return self._adjoint.apply(y, output_size, out, stream)
+        return self._adjoint.call(y, (), (0, integers("output_size", output_size)), out, stream)
 
     @functools.cached_property
-    def _adjoint(self) -> Any:
-        from .gradients import Adjoint
-
-        return Adjoint(self._weight, self._options)
+    def _adjoint(self) -> LayerOperation:
+        dtype = self._options.dtype
+        keeps_type = dtype is None or dtypes.kind(dtype) in "fc"
+        linear = self._options._replace(activation=None, dtype=dtype if keeps_type else None)
+        return LayerOperation(TRANSPOSITION, (self._weight,), (*linear.arguments().values(),))
 
     def plan(self, shape: Sequence[int], dtype: DTypeLike) -> Plan:
         """The plan for C-contiguous inputs of this shape and type."""
@@ -151,45 +133,21 @@ class Conv2d:
         key = x, threads.count
         return self._plans.get(key) or self._plan(key, x, None)
 
-    def _plan(self, key: Hashable, x: Spec, out: Spec | None, origin: Origin = NUMPY) -> Plan:
-        problem = describe(x, *self._specs, self._options, out, origin.channels_last)
-        if out is None and x.strides is not None and origin.device is None:
-            check_allocation(problem.out_shape, problem.out.dtype)
-        if not self._options.exact:
-            problem = dataclasses.replace(problem, ranks=low_rank.ranks(self._weight))
-        schedule = dispatch(problem, threads.count, origin.device)
-        prepared = self._prepared.get(schedule.preparation)
-        if prepared is None and schedule.on_gpu:
-            # Kept as long as the layer: a captured CUDA graph holds only the address.
-            kept = schedule.prepare(self._weight, self._bias)
-            prepared = self._on_gpu.setdefault(schedule.preparation, kept)
-            self._prepared[schedule.preparation] = prepared
-        elif prepared is None:
-            prepared = schedule.prepare(*real_weights(problem, self._weight, self._bias))
-            self._prepared[schedule.preparation] = prepared
-        plan = Plan(x, schedule, prepared)
-        # Replaced whole and never changed, so threads need no lock.
-        self._plans = dict([*self._plans.items(), (key, plan)][-CACHED_PLANS:])
-        return plan
-
-    def _arguments(self) -> dict[str, Any]:
-        """The options as the constructor's keywords."""
-        arguments = self._options._asdict()
-        slope, arguments["padding_mode"] = arguments.pop("slope"), arguments.pop("modes")
-        if arguments["activation"] == "leaky_relu":
-            arguments["activation"] = "leaky_relu", slope
-        return arguments
+    def _plan(self, key: Hashable, x: Spec, out: Spec | None) -> Plan:
+        return self._forward.remember(key, Plan(self._forward.for_host(x, out)))
 
     # The stored format: the constructor's arguments by name, and nothing else.
     def __getstate__(self) -> dict[str, Any]:
-        return {"weight": self._weight, "bias": self._bias, **self._arguments()}
+        return {"weight": self._weight, "bias": self._bias, **self._options.arguments()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Conv2d.__init__(self, **state)
 
     def __repr__(self) -> str:
-        defaults = Conv2d(np.ones((1, 1)))._arguments()
-        changed = [f"{k}={v!r}" for k, v in self._arguments().items() if str(v) != str(defaults[k])]
+        defaults = parse_options().arguments()
+        changed = [
+            f"{k}={v!r}" for k, v in self._options.arguments().items() if str(v) != str(defaults[k])
+        ]
         bias = [] if self._bias is None else [f"bias of shape {self._bias.shape}"]
         return f"Conv2d({', '.join([f'weight of shape {self._weight.shape}', *bias, *changed])})"
 

@@ -1,118 +1,144 @@
-"""The toolkit on Dask arrays. Importing this module imports Dask."""
+"""The public calls on Dask arrays: each is checked as a whole, and then made on every block.
+
+Dask is imported only once one of its arrays has been seen.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..cpu.engine import threads
-from ..interop import chunked
-from ..problem import geometry
-from ..problem.arrays import Array
+from ..interop.arrays import NUMPY, as_array
+from ..problem import geometry, low_rank
+from ..problem.arrays import Array, Spec
 from ..problem.convolution import Problem
-from ..problem.meaning import refuse_meaning
-from ..problem.options import Options, Pair
-from . import lazy_planes, operations
-from .operations import Describer, Input, Operation
+from ..problem.meaning import is_chunked, refuse_meaning
+from ..problem.options import Options
+from ..program import toolkit
+from ..program.steps import Call, Program
+from .calls import Arrays, Describe, Operation
+from .polyphase import strongest
 
-from dask import array as dask_array  # isort: skip (`chunked` says what to install)
-
-
-def described(describer: Describer, x: Any, *arguments: Any) -> Operation:
-    return describer(Input(chunked.describe_input(x), False), *arguments)
-
-
-def _on_one_thread(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    with threads.single():  # Dask already runs a task on every core
-        return function(*arguments, **keywords)
+if TYPE_CHECKING:
+    from ..interop.chunked import Block
 
 
-def _map(function: Callable[..., Any], *arrays: Any, dtype: Any, chunks: Any) -> Any:
-    """`map_blocks` on arrays of four axes."""
-    meta = np.empty((0,) * 4, dtype)
-    task = functools.partial(_on_one_thread, function)
-    return dask_array.map_blocks(task, *arrays, chunks=chunks, meta=meta)
+def _chunked() -> Any:
+    from ..interop import chunked
+
+    return chunked
 
 
-def _four_axes(x: Any, layout: Any) -> Any:
-    """`x` as (images, channels, rows, columns)."""
-    order = geometry.arrangement(x.ndim, layout).order
-    return x.transpose(tuple(np.argsort(order)))[(None,) * (4 - x.ndim)]
+def _described(describe: Describe, x: Any, weights: Arrays, options: Any, *rest: Any) -> Program:
+    specs = tuple(Spec(weight.shape, weight.dtype) for weight in weights)
+    return describe(Call((_chunked().describe_input(x, *rest),), specs), *options)
 
 
-def _own_axes(y: Any, rank: int, layout: Any) -> Any:
-    order = geometry.arrangement(rank, layout).order
-    return y[(0,) * (4 - rank)].transpose([axis - (4 - rank) for axis in order])
+def _copies(weights: Arrays) -> tuple[Array, ...]:
+    """The caller may change its own before the result is computed."""
+    return tuple(array.copy() for array in map(as_array, ("weight", "bias"), weights))
 
 
-def _whole_samples(x: Any, layout: Any) -> Any:
-    x = _four_axes(x, layout)
-    if x.numblocks[1:] == (1, 1, 1):
-        return x
-    return x.map_blocks(_checked_chunk, meta=x._meta).rechunk(("auto", -1, -1, -1))
-
-
-def _checked_chunk(chunk: Any) -> Any:
-    refuse_meaning("x", chunk)  # joining it to others may drop what it carries
-    return chunk
-
-
-def apply(describer: Describer, x: Any, arguments: Any, shift: Array) -> Any:
-    """`operations.apply`, for the pools and translation."""
-    name, problem = described(describer, x, *arguments)
-    if name.startswith("global"):
-        return lazy_planes.reduced(name, problem, x)
-    slides = [problem.rows, problem.columns]
-    for axis, step in enumerate(shift.tolist() if name == "translate" else ()):
-        size = slides[axis].size
-        step = (step + size // 2) % size - size // 2 if slides[axis].mode == "circular" else step
-        slides[axis] = slides[axis]._replace(before=step, after=-step)
-    function, options = functools.partial(_window_block, name, problem.options), problem.options
-    return chunked.map_windows(
-        function, x, (slides[0], slides[1]), options.layout, problem.out.dtype, name=name
+def convolve(describe: Describe, x: Any, weights: Arrays, options: Any, *rest: Any) -> Any:
+    weights = _copies(weights)
+    problem = _described(describe, x, weights, options, *rest).problem
+    if len(problem.out_shape) > x.ndim:
+        x = x[..., None] if problem.options.layout == "NHWC" else x[None]
+    inputs, outputs = (array.shape.channels // problem.groups for array in (problem.x, problem.out))
+    return _chunked().map_windows(
+        functools.partial(_convolve_block, describe, weights, outputs, problem.options),
+        x,
+        problem.slides,
+        problem.options.layout,
+        problem.out.dtype,
+        inputs,
+        outputs,
+        "conv2d",
     )
 
 
-def _window_block(name: str, options: Options, x: Any, block: chunked.Block) -> Any:
-    local = options._replace(padding=block.padding, layout=block.layout)
-    return operations.apply(_windows, x, name, (block.rows.taps, block.columns.taps), local)
-
-
-def _windows(x: Input, name: str, window: Pair, options: Options) -> Operation:
-    describe = operations.averaging if name == "average" else operations.selecting
-    return Operation(name, describe(x, window, options))
-
-
-def resample(function: Callable[..., Any], problem: Problem, x: Any, phases: Any) -> Any:
-    """`function(samples, their phases)`, a polyphase step, and the (N, 2) phases."""
-    layout, rank = problem.options.layout, x.ndim
-    x = _whole_samples(x, layout)
-    phases = dask_array.broadcast_to(phases, (len(x), 2)).rechunk((x.chunks[0], -1))
-    chunks = x.chunks[0], *((size,) for size in problem.out.shape[1:])
-    y = _map(function, x, phases[:, None, None], dtype=problem.out.dtype, chunks=chunks)
-    return _own_axes(y, rank, layout), phases
-
-
-def strongest(function: Callable[[Any], Any], problem: Problem, x: Any) -> Any:
-    """The phases that `function` chooses for whole samples, as (images, 1, 1, 2)."""
-    x = _whole_samples(x, problem.options.layout)
-    return _map(function, x, dtype=np.int64, chunks=(x.chunks[0], (1,), (1,), (2,)))[:, 0, 0]
-
-
-def locally_connected(
-    describer: Describer, x: Any, arguments: Any, prepare: Callable[..., Any], *weights: Any
+def _convolve_block(
+    describe: Describe, weights: Arrays, outputs: int, options: Options, x: Any, block: "Block"
 ) -> Any:
+    channels = slice(block.groups.start * outputs, block.groups.stop * outputs)
+    weights = tuple(each[channels] if each.ndim in (1, 4) else each for each in weights)
+    options = options._replace(padding=block.padding, groups=len(block.groups), layout=block.layout)
+    ranks = None if options.exact else low_rank.ranks(weights[0])
+    return Operation(describe).call(x, weights, (ranks, *options.arguments().values()))
+
+
+def windows(describe: Describe, x: Any, weights: Arrays, options: Any, *_: Any) -> Any:
+    """A pool, or a translation, which is padding on one side and cropping on the other."""
+    ((name, problem, _, _),) = _described(describe, x, weights, options).steps
+    slides = list(problem.slides)
+    for axis, step in enumerate(weights[0].tolist() if weights else ()):
+        size = slides[axis].size
+        step = (step + size // 2) % size - size // 2 if slides[axis].mode == "circular" else step
+        slides[axis] = slides[axis]._replace(before=step, after=-step)
+    no_shift = tuple(map(np.zeros_like, weights))
+    function = functools.partial(_window_block, name, no_shift, problem.options)
+    return _chunked().map_windows(
+        function, x, tuple(slides), problem.options.layout, problem.out.dtype, name=name
+    )
+
+
+def _window_block(name: str, weights: Arrays, options: Options, x: Any, block: "Block") -> Any:
+    options = options._replace(padding=block.padding, layout=block.layout)
+    window = block.rows.taps, block.columns.taps
+    return Operation(toolkit.windows).call(x, weights, (name, window, options))
+
+
+def whole_planes(describe: Describe, x: Any, weights: Arrays, options: Any, *_: Any) -> Any:
+    ((name, problem, _, _),) = _described(describe, x, weights, options).steps
+    from .lazy_planes import reduced
+
+    return reduced(name, problem, x)
+
+
+def locally_connected(describe: Describe, x: Any, weights: Arrays, options: Any, *_: Any) -> Any:
     """Each task takes whole samples, which are smaller than the weights."""
-    problem = described(describer, x, *arguments).problem
-    x, layout = _whole_samples(x, problem.options.layout), problem.options.layout
-    arrays = tuple(array.copy() for array in prepare(problem, *weights))
-    local = (*arguments[:-2], "NCHW", problem.options.device)
-    function = functools.partial(_local_block, describer, local, arrays)
-    chunks = x.chunks[0], *((size,) for size in problem.out.shape[1:])
-    y = _map(function, x, dtype=problem.out.dtype, chunks=chunks)
-    return _own_axes(y, len(problem.out_shape), layout)
+    problem = _described(describe, x, weights, options).problem
+    planar = *options[:-2], "NCHW", problem.options.device
+    return _by_samples(
+        functools.partial(_samples_block, describe, planar, _copies(weights)), problem, x
+    )
 
 
-def _local_block(describer: Describer, arguments: Any, arrays: Any, x: Any) -> Any:
-    return operations.apply(describer, x, *arguments, weights=arrays)
+def resample(describe: Describe, x: Any, phase: Any, options: Any) -> tuple[Any, Any]:
+    """Polyphase sampling, and its (N, 2) phases. Without any, it keeps the strongest grids."""
+    is_chosen = phase is None and describe is toolkit.downsampling
+    phase = (
+        np.zeros(2, int) if is_chosen else phase if is_chunked(phase) else as_array("phase", phase)
+    )
+    refuse_meaning("phase", phase)
+    problem = _described(describe, x, (phase,), options).problem
+    images, planar = (
+        problem.x.shape.images,
+        (problem.options.stride, "NCHW", problem.options.device),
+    )
+    if is_chosen:
+        choose, shape = functools.partial(_strongest_block, planar), (images, 1, 1, 2)
+        phase = _chunked().map_samples(choose, x, problem.options.layout, shape, np.int64)[:, 0, 0]
+    elif not is_chunked(phase):  # whose values are checked when they are made
+        phase = toolkit.checked_phases(images, problem.options.stride, phase)
+    phase = _chunked().dask.array.broadcast_to(phase, (images, 2))
+    return _by_samples(
+        functools.partial(_samples_block, describe, planar, ()), problem, x, phase
+    ), phase
+
+
+def _strongest_block(options: Any, x: Any) -> Array:
+    return strongest(as_array("x", x), NUMPY, *options)[:, None, None]
+
+
+def _samples_block(describe: Describe, options: Any, weights: Arrays, x: Any, *rows: Array) -> Any:
+    weights += tuple(array[:, 0, 0] for array in rows)
+    return Operation(describe).call(as_array("x", x), weights, options)
+
+
+def _by_samples(function: Any, problem: Problem, x: Any, *each: Any) -> Any:
+    """`chunked.map_samples`, with the result on the caller's axes."""
+    layout, rank = problem.options.layout, len(problem.out_shape)
+    y = _chunked().map_samples(function, x, layout, problem.out.shape, problem.out.dtype, *each)
+    order = geometry.arrangement(rank, layout).order
+    return y[(0,) * (4 - rank)].transpose([axis - (4 - rank) for axis in order])

@@ -13,18 +13,18 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from ..cpu.engine import threads
-from ..cpu.toolkit.planes import PlaneJobs, merged
-from ..interop.arrays import NUMPY, as_array
+from ..cpu.toolkit.planes import merged
+from ..interop.arrays import as_array
+from ..interop.chunked import on_one_thread
 from ..kernels.cpu.toolkit.plane_sweep import WORDS
 from ..problem import geometry
-from ..problem.arrays import Array, Spec
+from ..problem.arrays import Array
 from ..problem.convolution import Problem
 from ..problem.dtypes import DType
-from ..program.schedule import Schedule
-from . import operations
-from .operations import Input
+from ..program import toolkit
+from .calls import Operation
 
+_GLOBAL_POOL, _MEAN_STAGE = Operation(toolkit.global_pool), Operation(toolkit.mean_stage)
 Graph = dict[Any, Any]
 
 
@@ -79,8 +79,7 @@ def _gather(
 
 
 def _pool(name: str, layout: str, device: str | None, x: Any) -> Any:
-    with threads.single():  # Dask already runs a task on every core
-        return operations.apply(operations.whole_planes, x, layout, device, name)
+    return on_one_thread(_GLOBAL_POOL.call, x, (), (name, layout, device))
 
 
 def _largest(*maxima: Array) -> Any:
@@ -104,20 +103,13 @@ def _parts(x: Array) -> list[Array]:
     return [x.real, x.imag] if x.dtype.kind == "c" else [x]
 
 
-@functools.lru_cache(64)
-def _job(stage: str, area: int, layout: str, x: Spec) -> Schedule:
-    name, problem = operations.whole_planes(Input(x, False), layout, None, "global average")
-    return PlaneJobs(name, problem, 1, area).job(stage, "exchange")
-
-
-def _states(stage: str, area: int, layout: str, x: Any, peaks: Array | None = None) -> Array:
+def _states(stage: str, area: int, layout: Any, x: Any, peaks: Array | None = None) -> Array:
     """A chunk's (parts, words, images, channels) states after one stage."""
     parts = _parts(as_array("x", x))
-    job = _job(stage, area, layout, Spec(x.shape, parts[0].dtype, parts[0].strides))
-    shape = len(parts), WORDS, *job.problem.x.shape[:2]
+    shape = len(parts), WORDS, *geometry.arrangement(x.ndim, layout).spread(x.shape, 1)[:2]
     states = np.zeros(shape, np.int64) if peaks is None else peaks.copy()
     for part, state in zip(parts, states, strict=True):
-        operations.run(job, part, NUMPY, state)
+        _MEAN_STAGE.call(part, (state,), (stage, area, layout))
     return states
 
 
@@ -128,9 +120,8 @@ def _merge(*states: Array) -> Array:
 def _conclude(area: int, x_type: DType, dtype: DType, rank: int, *states: Array) -> Array:
     total = _merge(*states)
     unread, mean = np.empty((*total.shape[2:], 1, 1), x_type).real, np.empty(total.shape[2:], dtype)
-    job = _job("conclude", area, "NCHW", Spec(unread.shape, unread.dtype))
     for part, state in zip(_parts(mean), total, strict=True):
-        part[...] = operations.run(job, unread, NUMPY, state)
+        part[...] = _MEAN_STAGE.call(unread, (state,), ("conclude", area, "NCHW"))
     return mean.reshape(mean.shape[4 - rank :])
 
 

@@ -1,15 +1,14 @@
-"""`Plan`: a layer's schedule for one kind of input, behind the cheapest call."""
+"""`Plan`: a layer's executable for one kind of input, behind the cheapest call."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from ..dispatch import execute
+from ..dispatch import ByWayOfHost
 from ..interop.arrays import accept, accept_out, overlap, share_addresses
 from ..kernels.cpu.engine.records import Tables
-from ..problem.arrays import Spec, c_strides
-from ..program.schedule import Schedule
+from ..problem.arrays import c_strides
 from . import jitted
 
 
@@ -18,11 +17,11 @@ class Plan:
 
     _numba_type_ = jitted.plan_type
 
-    def __init__(self, x: Spec, schedule: Schedule, prepared: Any) -> None:
-        self.x_shape, self.x_dtype = x.shape, x.dtype
-        self.out_shape, self.out_dtype = schedule.problem.out_shape, schedule.problem.out.dtype
-        self._schedule, self._prepared, self._run = schedule, prepared, schedule.run
-        self._tables = Tables()
+    def __init__(self, executable: Any) -> None:
+        self.x_shape, self.x_dtype = executable.program.call.inputs[0][:2]
+        self.out_shape, self.out_dtype = executable.shape, executable.dtype
+        self._executable, self._tables = executable, Tables()
+        self._run, self._kept = executable.run, executable.kept
 
     def __call__(self, x: Any, out: Any) -> Any:
         """Fill and return `out`. Both arrays are C-contiguous, and they do not overlap."""
@@ -38,45 +37,37 @@ class Plan:
             return self._call_checked(x, out)
         if x is out or not (x.flags.owndata and out.flags.owndata):
             x = _apart(x, out)
-        self._run(x, self._prepared, out)
+        self._run((out, x) + self._kept)  # noqa: RUF005 (unpacking is slower)
         return out
 
     def _call_checked(self, x: Any, out: Any) -> Any:
         if isinstance(x, list | tuple):
             raise TypeError(f"x must be an array for a plan, got {type(x).__name__}")
         x, origin = accept("x", x)
-        schedule, y = self._schedule, accept_out(out, origin)
-        if origin.device is not None and not (
-            schedule.on_gpu or schedule.problem.options.device == "cpu"
-        ):
-            raise ValueError("x is on a GPU, but this plan is for the CPU; use device='cuda'")
+        executable, y = self._executable, accept_out(out, origin)
+        if origin.device is not None and executable.gpu is None:
+            if executable.program.problem.options.device != "cpu":
+                raise ValueError("x is on a GPU, but this plan is for the CPU; use device='cuda'")
+            executable = ByWayOfHost(executable)
         _check_planned("x", x, self.x_shape, self.x_dtype)
         _check_planned("out", y, self.out_shape, self.out_dtype)
-        execute(schedule, _apart(x, y), self._prepared, y, origin)
+        executable.run_on(origin.stream, (y, _apart(x, y), *self._kept))
         return out
 
     @functools.cached_property
     def _record(self) -> int:
         """What a jitted function is given in place of the plan."""
-        if self._schedule.on_gpu:
-            raise TypeError(f"a jitted function needs a CPU plan, not {self._schedule.device}")
+        if gpu := self._executable.gpu:
+            raise TypeError(f"a jitted function needs a CPU plan, not cuda:{gpu.index}")
         arrays = (self.x_dtype, self.x_shape), (self.out_dtype, self.out_shape)
-        return jitted.record(self._tables, self._schedule.job, self._prepared.ctypes.data, *arrays)
+        return jitted.record(self._tables, self._executable.job, self._kept, *arrays)
 
     def __repr__(self) -> str:
-        schedule = self._schedule
-        threads, scratch = f"{schedule.threads}, sharing {schedule.tasks} tasks", "bytes"
-        if schedule.on_gpu:
-            threads = f"{schedule.threads} in each of {schedule.tasks} blocks"
-            scratch = "bytes of shared memory in each block"
         lines = {
-            "problem": schedule.problem,
-            "device": f"{schedule.device}, {schedule.device_reason}",
-            "algorithm": schedule.algorithm,
-            "why": schedule.reason,
-            "threads": threads,
+            "problem": self._executable.program.problem,
+            "device": self._executable.device,
+            **self._executable.notes(),
             "output": f"{self.out_shape} {self.out_dtype}",
-            "scratch": f"{schedule.scratch_bytes} {scratch}",
         }
         return "\n".join(f"{name + ':':11}{value}" for name, value in lines.items())
 

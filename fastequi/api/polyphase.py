@@ -1,40 +1,35 @@
 """Choose a polyphase grid by a rule that moves with the image."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..interop.arrays import NUMPY, Origin, on_cpu
+from ..cuda.work import on_cpu
+from ..interop.arrays import Origin, as_array
 from ..kernels.cpu.toolkit.energy import UNDECIDED
 from ..problem import dtypes, geometry
-from ..problem.arrays import Array, DeviceArray
+from ..problem.arrays import Array, DeviceArray, spec
 from ..problem.options import Options, Pair, parse_options
-from ..program.schedule import Schedule
-from . import operations
-from .operations import Input, Operation, plan, run
+from ..program import toolkit
+from ..program.steps import Call
+from .calls import Operation
 
+_CLEAR_PHASES, _GLOBAL_POOL = Operation(toolkit.clear_phases), Operation(toolkit.global_pool)
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 _HALF = np.uint64(32)
 
 
-def strongest(x: Any, origin: Origin, sampling: Schedule) -> Array:
-    """The (images, 2) phases of the grids of largest norm, among those that `sampling` can keep."""
-    options = sampling.problem.options
-    if origin.device is None and not sampling.on_gpu:
-        estimate = plan(_clear_phases, x, origin, (options.stride, options.layout))
-        phases: Array = run(estimate, x, NUMPY)
+def strongest(x: Any, origin: Origin, stride: Any, layout: Any, device: Any) -> Array:
+    """The (images, 2) phases of the grids of largest norm, in an array that has been accepted."""
+    if origin.device is None and device in (None, "cpu", "auto"):
+        phases: Array = _CLEAR_PHASES.call(x, (), (stride, layout))
         if UNDECIDED not in phases.ravel().tolist():
             return phases
+    options = parse_options(stride, layout=layout, device=device)
+    toolkit.on_grids(Call((spec(x),)), options)
     return _strongest_exactly(x, origin, options)
-
-
-def _clear_phases(x: Input, stride: Pair, layout: Any) -> Operation:
-    problem = operations.averaging(x, (1, 1), parse_options(stride, layout=layout))
-    out, shape = problem.out._replace(dtype=np.dtype(np.int64)), (problem.x.shape.images, 2)
-    return Operation("clear phases", dataclasses.replace(problem, out=out, out_shape=shape))
 
 
 def _strongest_exactly(x: Any, origin: Origin, options: Options) -> Array:
@@ -50,10 +45,8 @@ def _strongest_exactly(x: Any, origin: Origin, options: Options) -> Array:
             slice(column, None, stride[1]),
         )
         grid = _sliced(x, arranged.pick(cells))
-        arguments = options.layout or "NCHW", options.device, "global rms"
-        rms[:, index] = on_cpu(
-            run(plan(operations.whole_planes, grid, origin, arguments), grid, origin)
-        )
+        arguments = "global rms", options.layout or "NCHW", options.device
+        rms[:, index] = as_array("x", _GLOBAL_POOL.call(grid, (), arguments, origin=origin))
 
     def image(n: int) -> Array:
         cells: Any = [slice(n, n + 1)] + [slice(None)] * 3

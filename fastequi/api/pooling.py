@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..problem.arrays import Array
-from ..problem.options import ModeLike, PaddingLike, Pair, PairLike, pair, parse_options
-from . import operations
+from ..problem.options import ModeLike, PaddingLike, Pair, PairLike, pair
+from ..program import toolkit
+from . import lazy
+from .calls import Operation
 from .convolution import conv2d
-from .operations import Input, Operation, apply
 from .recall import remembered
+
+_POOL = Operation(toolkit.pool, lazy=lazy.windows)
+_GLOBAL_POOL = Operation(toolkit.global_pool, lazy=lazy.whole_planes)
 
 
 def max_pool2d(
@@ -30,7 +34,8 @@ def max_pool2d(
     `stride` defaults to `kernel_size`. With no `padding_mode`, padding never wins, as in PyTorch.
     The other arguments are `conv2d`'s.
     """
-    return apply(_local, x, kernel_size, stride, padding, padding_mode, fill, layout, device, "max")
+    options = "max", kernel_size, stride, padding, padding_mode, fill, layout, device
+    return _POOL.call(x, (), options)
 
 
 def avg_pool2d(
@@ -49,38 +54,8 @@ def avg_pool2d(
     `stride` defaults to `kernel_size`. With no `padding_mode`, padding counts as zeros, as in
     PyTorch. The other arguments are `conv2d`'s.
     """
-    return apply(
-        _local, x, kernel_size, stride, padding, padding_mode, fill, layout, device, "average"
-    )
-
-
-def _local(
-    x: Input,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    mode: Any,
-    fill: Any,
-    layout: Any,
-    device: Any,
-    name: str,
-) -> Operation:
-    window = pair("kernel_size", kernel_size)
-    options = parse_options(
-        window if stride is None else stride,
-        padding,
-        padding_mode="zeros" if mode is None else mode,
-        fill=fill,
-        layout=layout,
-        device=device,
-    )
-    if name == "average":
-        return Operation(name, operations.averaging(x, window, options))
-    dtype = operations.ordered(x.spec.dtype)
-    options = operations.with_exact_fill(options, fill, dtype)
-    if mode is None:
-        options = options._replace(modes=("constant",) * 2, fill=operations.lowest(dtype))
-    return Operation(name, operations.selecting(x, window, options))
+    options = "average", kernel_size, stride, padding, padding_mode, fill, layout, device
+    return _POOL.call(x, (), options)
 
 
 def global_avg_pool2d(x: Any, *, layout: str | None = None, device: str | None = None) -> Any:
@@ -88,12 +63,12 @@ def global_avg_pool2d(x: Any, *, layout: str | None = None, device: str | None =
 
     The sum does not depend on the order of the cells, so every circular shift gives the same bits.
     """
-    return apply(operations.whole_planes, x, layout, device, "global average")
+    return _GLOBAL_POOL.call(x, (), ("global average", layout, device))
 
 
 def global_max_pool2d(x: Any, *, layout: str | None = None, device: str | None = None) -> Any:
     """The largest value over both spatial axes, which are dropped; NaN if there is one."""
-    return apply(operations.whole_planes, x, layout, device, "global max")
+    return _GLOBAL_POOL.call(x, (), ("global max", layout, device))
 
 
 def blur_pool2d(

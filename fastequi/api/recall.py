@@ -14,23 +14,26 @@ def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..
     """`function` behind a cache that tells equal values of different types apart.
 
     (2.0, 2) equals (2, 2), but is no stride. The first `trusted` arguments are the library's own,
-    so their items' types are not compared. Unhashable arguments go straight to `function`, and so
-    do tensors, whose hash stays the same when they are changed in place.
+    so their items' types are not compared. Lists and arrays count by their present values.
     """
 
     @lru_cache(CACHED_PLANS, typed=True)
     def cached(*arguments: Any) -> tuple[Result, list[tuple[int, Any]]]:
         if _holds_an_array(arguments[trusted:]):
-            raise TypeError
+            raise TypeError  # a tensor's hash stays the same when it is changed in place
         given = enumerate(arguments[trusted:], trusted)
         return function(*arguments), [item for item in given if type(item[1]) is tuple]
 
     def recall(*arguments: Any) -> Result:
         try:
             result, tuples = cached(*arguments)
-        except TypeError:
-            pass  # perhaps only unhashable; if not, it is raised again
-        else:
+        except TypeError:  # perhaps only unhashable; if not, it is raised again below
+            try:
+                arguments = *arguments[:trusted], *map(_by_value, arguments[trusted:])
+                result, tuples = cached(*arguments)
+            except TypeError:
+                tuples = None
+        if tuples is not None:
             for index, seen in tuples:
                 if arguments[index] is not seen and not _same_types(arguments[index], seen):
                     break
@@ -38,7 +41,15 @@ def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..
                 return result
         return function(*arguments)
 
+    vars(recall)["cache_clear"] = cached.cache_clear
     return recall
+
+
+def _by_value(value: Any) -> Any:
+    if type(value) is list or type(value) is tuple:
+        return tuple(map(_by_value, value))
+    is_plain = type(value) is np.ndarray or type(value).__module__ == "torch"
+    return _by_value(value.tolist()) if is_plain and hasattr(value, "tolist") else value
 
 
 def _holds_an_array(value: Any) -> bool:

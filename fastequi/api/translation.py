@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ..problem.options import ModeLike, Pair, PairLike, pair, parse_options
-from . import operations
-from .operations import Input, Operation, apply
+from ..problem.options import ModeLike, Pair, PairLike, pair
+from ..program import toolkit
+from . import lazy
+from .calls import Operation
 
+_TRANSLATION = Operation(toolkit.translation, ("x", "shift"), lazy=lazy.windows)
 _FARTHEST = 2**40
 
 
@@ -25,7 +27,7 @@ def translate(
     `padding_mode` and `fill` say what lies beyond the edges, as in `conv2d`.
     """
     steps = np.array(parse_shift(shift), np.int64)
-    return apply(_translation, x, padding_mode, fill, layout, device, weights=steps)
+    return _TRANSLATION.call(x, (steps,), (padding_mode, fill, layout, device))
 
 
 def parse_shift(shift: Any) -> Pair:
@@ -34,10 +36,3 @@ def parse_shift(shift: Any) -> Pair:
         if type(down) is type(right) is int and abs(down) + abs(right) <= _FARTHEST:
             return shift  # the usual case, in a tenth of the time
     return pair("shift", shift, -_FARTHEST)
-
-
-def _translation(x: Input, mode: Any, fill: Any, layout: Any, device: Any) -> Operation:
-    """The shift is no part of the plan, and takes the place of weights."""
-    options = parse_options(1, 0, padding_mode=mode, fill=fill, layout=layout, device=device)
-    options = operations.with_exact_fill(options, fill, x.spec.dtype)
-    return Operation("translate", operations.selecting(x, (1, 1), options))

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..api.operations import placed
 from ..api.translation import translate
-from ..interop.arrays import as_array, origin_of
+from ..interop.arrays import as_array, origin_of, placed
 from ..problem import dtypes, geometry
 from ..problem.arrays import Array
 from ..problem.meaning import is_chunked, refuse_loading

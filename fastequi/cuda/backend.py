@@ -1,154 +1,151 @@
-"""Run a gradient's `Program` on a GPU."""
+"""Run a program on a GPU."""
 
 import functools
 import math
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..dispatch import dispatch
-from ..interop.arrays import Origin
 from ..kernels.cuda import fold
-from ..problem.arrays import DeviceArray
+from ..problem.arrays import Array, DeviceArray
+from ..problem.convolution import Problem
 from ..problem.geometry import ceil_div
-from ..program.steps import (
-    FIRST_BUFFER,
-    GRAD_OUTPUT,
-    INPUT,
-    ONE,
-    OUT,
-    Convolutions,
-    Folding,
-    Piece,
-    Program,
-    Taps,
-)
+from ..program import phases
+from ..program.executable import Buffers, Executable
+from ..program.schedule import Algorithm, Choice, choose
+from ..program.steps import Constant, Prepared, Program, Step
+from . import gemm, halo, toolkit, weight_grad
 from .buffer import Buffer
-from .driver import Gpu, Launch
+from .driver import BoundKernel, Gpu
+from .launches import GpuLaunch, Packed, Planned, Planner
 from .work import Work
 
+ALGORITHMS: list[Algorithm] = [gemm.ImplicitGemm, halo.HaloTile]
 _BYTE = np.dtype(np.uint8)
 
 
-class GpuProgram:
-    """It has the methods of `cpu.gradients.CpuProgram`."""
+def proposals(problem: Problem, gpu: Gpu) -> Choice:
+    return choose(ALGORITHMS, problem, gpu)
 
-    shortcut = None
+
+def _fold(step: Step, gpu: Gpu) -> Iterator[GpuLaunch]:
+    (buffer, out), planes = step.operands, step.problem.out.shape[:2]
+    kernel = fold.fold(step.problem.types.precision.itemsize, threads=fold.THREADS)
+    for addition in step.details:
+        blocks = ceil_div(addition.cells * math.prod(planes), fold.THREADS)
+        bound = BoundKernel(gpu, kernel, blocks, fold.Fold(0, 0, addition, *planes))
+        yield GpuLaunch(bound, (buffer, out if addition.into_out else buffer))
+
+
+_PLANNERS: dict[str, Planner] = {
+    "phases": lambda step, _: phases.apart(step),
+    "fold": _fold,
+    "weight gradient": weight_grad.weight_gradient,
+    **dict.fromkeys(("global max", "global average", "global rms"), toolkit.whole_planes),
+    **dict.fromkeys(("max", "average", "locally connected"), toolkit.windows),
+    **dict.fromkeys(("translate", "downsample", "upsample"), toolkit.windows),
+}
+
+
+class GpuExecutable(Executable):
+    """It takes arrays on either device. Those on the host travel."""
 
     def __init__(self, program: Program, gpu: Gpu) -> None:
-        self.result, self._program, self._gpu = program.result, program, gpu
-        plan = functools.cache(lambda problem: dispatch(problem, 1, gpu.index))
-        steps = program.steps
-        self._pieces = [p for step in steps if isinstance(step, Convolutions) for p in step.pieces]
-        self._schedules = [plan(piece.problem) for piece in self._pieces]
-        self._unbiased = [
-            None if isinstance(piece.weight, Taps) else schedule.prepare(piece.weight, None)
-            for piece, schedule in zip(self._pieces, self._schedules, strict=True)
+        self.gpu, self.device = gpu, f"cuda:{gpu.index} ({gpu.name})"
+        self._proposals = functools.cache(proposals)  # phases often have equal problems
+        super().__init__(program)
+        self.run = functools.partial(self.run_on, None)
+        self._places = [
+            [(self.number(buffer), offset) for buffer, offset in launch.operands]
+            for launch in self.launches
         ]
-        self._folds = [
-            (self._fold(step, addition), OUT if addition.into_out else FIRST_BUFFER)
-            for step in steps
-            if isinstance(step, Folding)
-            for addition in step.additions
-        ]
+        sources = {source for prepared in self.prepared for source in prepared.sources}
+        # They stay on the GPU, since a CUDA graph cannot capture an upload.
+        self._constants = {
+            id(each.array): _uploaded(gpu, each.array)
+            for each in sources
+            if isinstance(each, Constant)
+        }
+        self._is_one_convolution = [step.operation for step in program.steps] == ["convolution"]
 
-    @functools.cached_property
-    def _one(self) -> Buffer:
-        """The weight `ONE`, kept on the GPU since a CUDA graph cannot capture an upload."""
-        gpu, memory = self._gpu, Buffer(self._gpu, ONE.nbytes)
-        with gpu.outside_capture():
-            gpu.upload(memory.address, ONE.ctypes.data, ONE.nbytes, gpu.private_stream)
-            gpu.finish(gpu.private_stream)
-        return memory
+    def plan(self, step: Step) -> Planned:
+        if step.operation != "convolution":
+            return _PLANNERS[step.operation](step, self.gpu)
+        choice = self._proposals(step.problem, self.gpu)
+        return [choice.best.launch(step, choice.notes())]
 
-    def _fold(self, step: Folding, addition: Any) -> Launch:
-        blocks = ceil_div(addition.cells * math.prod(step.planes), fold.THREADS)
-        kernel = fold.fold(step.size, threads=fold.THREADS)
-        return Launch(self._gpu, kernel, blocks, fold.Fold(0, 0, addition, *step.planes))
+    def prepare(self, wanted: list[Prepared], weights: Buffers) -> list[Any]:
+        """They are finished by the time that any stream can use them."""
+        gpu = self.gpu
+        with gpu.outside_capture(), Work(gpu, gpu.private_stream) as work:
+            prepared = self._prepare(work, wanted, weights, functools.partial(Buffer, gpu))
+            work.finish()
+        return prepared
 
-    def prepare(
-        self, weight: Any, bias: None = None, shared: MutableMapping[Hashable, Any] | None = None
-    ) -> list[Buffer]:
-        """Packed weights that stay on the GPU, from one on the host."""
-        shared, prepared = {} if shared is None else shared, []
-        for piece, schedule, ready in zip(
-            self._pieces, self._schedules, self._unbiased, strict=True
-        ):
-            if isinstance(piece.weight, Taps):
-                key = schedule.preparation, piece.weight
-                ready = shared.get(key) or schedule.prepare(
-                    piece.weight.of(weight, piece.problem.groups), None
+    def _prepare(
+        self, work: Work, wanted: list[Prepared], weights: Any, allocate: Callable[[int], Any]
+    ) -> list[Any]:
+        on_gpu: dict[int, DeviceArray] = {}
+
+        def read(array: Any) -> DeviceArray:
+            if memory := self._constants.get(id(array)):
+                return DeviceArray(work.use(memory), array.shape, array.dtype, None, work.gpu.index)
+            return on_gpu.get(id(array)) or on_gpu.setdefault(id(array), work.read(array))
+
+        def make(prepared: Prepared) -> Any:
+            sources = self.sources(prepared, weights)
+            if not isinstance(prepared, Packed):
+                return prepared.make(*sources)
+            memory = allocate(prepared.size)
+            prepared.make(work, _address(work, memory), *map(read, sources))
+            return memory
+
+        return list(map(make, wanted))
+
+    def run_on(self, stream: int | None, buffers: Buffers) -> None:
+        gpu, (out, x) = self.gpu, buffers[:2]
+        inputs, rest = buffers[1 : self.first_weight], buffers[self.first_weight :]
+        is_prepared = len(rest) > len(self.program.call.weights)
+        if (
+            is_prepared
+            and self._is_one_convolution
+            and isinstance(x, DeviceArray)
+            and x.stream == out.stream == stream
+            and x.device == out.device == gpu.index
+            and not gpu.held
+            and gpu.is_current()
+        ):  # a layer's usual call, for which `Work` has nothing to do
+            packed = rest[-1]
+            self.launches[0].run(stream or 0, x.address, packed.address, out.address)
+            packed.used_on(stream or 0)
+            return
+        with Work(gpu, stream) as work:
+            # These come first, since they may bring this stream into a capture.
+            every = [work.write(out), *map(work.read, inputs), *rest]
+            if not is_prepared:
+                every += self._prepare(
+                    work, self.prepared, rest, lambda size: work.scratch((size,), _BYTE)
                 )
-                shared[key] = ready
-            prepared.append(ready)
-        return prepared  # type: ignore[return-value]
+            every += [work.scratch(each.shape, each.dtype) for each in self.temporaries]
+            for (run, _, _), places in zip(self.launches, self._places, strict=True):
+                operands = [_address(work, every[number], offset) for number, offset in places]
+                run(work.stream if isinstance(run, BoundKernel) else work, *operands)
 
-    def run(
-        self, x: Any, grad_output: Any, prepared: list[Buffer], out: Any, origin: Origin
-    ) -> None:
-        with Work(self._gpu, origin.stream) as work:
-            arrays = self._arrays(work, x, grad_output, out)
-            self._enqueue(work, arrays, [work.use(kept) for kept in prepared])
-
-    def run_once(self, x: Any, weight: Any, bias: Any, out: Any, origin: Origin) -> None:
-        with Work(self._gpu, origin.stream) as work:
-            arrays = self._arrays(work, x, None, out)  # first, since they may start a capture here
-            weight, bias = work.read(weight), None if bias is None else work.read(bias)
-
-            def packed(index: int) -> int:
-                piece, runner = self._pieces[index], self._schedules[index].on_gpu
-                own_bias, kept = bias if piece.has_bias else None, self._unbiased[index]
-                if kept is None:
-                    return runner.pack(work, _taps(work, weight, piece), own_bias)
-                if own_bias is None:
-                    return work.use(kept)
-                one = DeviceArray(work.use(self._one), ONE.shape, ONE.dtype, None, work.gpu.index)
-                return runner.pack(work, one, own_bias)
-
-            self._enqueue(work, arrays, [packed(i) for i in range(len(self._pieces))])
-
-    def _arrays(self, work: Work, x: Any, grad_output: Any, out: Any) -> list[Any]:
-        written = work.write(out)
-        given = [work.read(x), None if grad_output is None else work.read(grad_output), written]
-        return given + [work.scratch((size,), _BYTE) for size in self._program.buffers]
-
-    def _enqueue(self, work: Work, arrays: list[Any], packed: list[int]) -> None:
-        index = 0
-        for step in self._program.steps:
-            if isinstance(step, Convolutions):
-                for piece in step.pieces:
-                    target = DeviceArray(
-                        arrays[step.target].address + piece.offset, (), _BYTE, (), self._gpu.index
-                    )
-                    self._schedules[index].on_gpu.enqueue(
-                        work, arrays[step.source], packed[index], target
-                    )
-                    index += 1
-            elif isinstance(step, Folding):
-                for launch, array in self._folds:
-                    launch(work.stream, arrays[FIRST_BUFFER].address, arrays[array].address)
-            else:
-                step.sums.launch(
-                    work.stream, *(arrays[i].address for i in (INPUT, GRAD_OUTPUT, step.target))
-                )
+    def notes(self) -> dict[str, str]:
+        return dict(self.launches[0].notes)
 
 
-def _taps(work: Work, weight: DeviceArray, piece: Piece) -> DeviceArray:
-    """`Taps.of` on the GPU: a view, or a copy if no one stride runs through the groups' outputs."""
-    assert isinstance(piece.weight, Taps)
-    start, shape, strides = piece.weight.view(weight, piece.problem.groups)
+def _address(work: Work, buffer: Any, offset: int = 0) -> Any:
+    """An array on the host stands for itself."""
+    if isinstance(buffer, np.ndarray):
+        return buffer
+    return offset + (work.use(buffer) if isinstance(buffer, Buffer) else buffer.address)
 
-    def view(address: int, shape: Any, strides: Any) -> DeviceArray:
-        return DeviceArray(address, tuple(shape), weight.dtype, tuple(strides), weight.device)
 
-    merged = shape[0] * shape[1], *shape[2:]
-    if 1 in shape[:2]:
-        return view(weight.address + start, merged, (strides[shape[0] == 1], *strides[2:]))
-    gathered = work.scratch(shape, weight.dtype)
-    for column in range(shape[4]):
-        sides = (weight.address + start, strides), (gathered.address, gathered.strides)
-        work.copy(
-            *(view(first + column * steps[4], shape[:4], steps[:4]) for first, steps in sides)
-        )
-    return view(gathered.address, merged, gathered.strides[1:])
+def _uploaded(gpu: Gpu, array: Array) -> Buffer:
+    memory = Buffer(gpu, array.nbytes)
+    with gpu.outside_capture():
+        gpu.upload(memory.address, array.ctypes.data, array.nbytes, gpu.private_stream)
+        gpu.finish(gpu.private_stream)
+    return memory

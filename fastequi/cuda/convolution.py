@@ -1,5 +1,6 @@
-"""Run a convolution on a GPU, whichever kernel was chosen."""
+"""What the GPU's algorithms for a convolution share: the choice of a tile, and packed weights."""
 
+import functools
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -12,15 +13,17 @@ from ..kernels.rules.axes import Axes
 from ..problem.arrays import DeviceArray
 from ..problem.convolution import Problem
 from ..problem.dtypes import format_of
-from ..program.schedule import Schedule
+from ..problem.geometry import ceil_div
+from ..program.convolution import TapSubset
+from ..program.steps import Operand, Step
 from . import costs
-from .buffer import Buffer
-from .driver import Gpu, Launch
+from .driver import BoundKernel, Gpu
 from .frames import style_and_frame
+from .launches import GpuLaunch, Packed
 from .work import Work
 
 
-class Choice(NamedTuple):
+class PricedTile(NamedTuple):
     """A tile, and what it would cost."""
 
     cycles: float
@@ -48,112 +51,103 @@ class GpuProposal(ABC):
 
     @abstractmethod
     def choices(self) -> Any:
-        """A `Choice` for each tile that fits."""
+        """A `PricedTile` for each tile that fits."""
 
     @abstractmethod
-    def kernel(self, choice: Choice) -> Kernel: ...
+    def kernel(self, choice: PricedTile) -> Kernel: ...
 
-    def priced(self, tile: Any, blocks: int, demand: costs.Demand) -> Choice:
-        return Choice(costs.cycles(demand, blocks, self.gpu.multiprocessors), blocks, demand, tile)
+    def priced(self, tile: Any, blocks: int, demand: costs.Demand) -> PricedTile:
+        return PricedTile(
+            costs.cycles(demand, blocks, self.gpu.multiprocessors), blocks, demand, tile
+        )
 
-    def compile(self) -> None:  # noqa: B027
-        """Nothing yet: the tile depends on the image's size, so only the chosen one is compiled."""
-
-    def schedule(self) -> Schedule:
-        problem, choice, gpu = self.problem, self.choice, self.gpu
+    def launch(self, step: Step, notes: dict[str, str]) -> GpuLaunch:
+        problem, choice = self.problem, self.choice
         assert choice is not None
         columns = problem.outputs + -problem.outputs % self.column_multiple
         matrix = pack.Matrix(problem.groups, problem.outputs, columns)
-        arguments = Convolution(0, 0, 0, self.frame, matrix)
-        runner = Runner(
-            problem, gpu, Launch(gpu, self.kernel(choice), choice.blocks, arguments), matrix
+        arguments = Convolution(x=0, weights=0, out=0, frame=self.frame, matrix=matrix)
+        kernel = BoundKernel(self.gpu, self.kernel(choice), choice.blocks, arguments)
+        x, *weights, out = step.operands
+        packed = Packed(
+            key=(
+                self.gpu.index,
+                matrix,
+                step.details,
+                *problem.types[:2],
+                problem.types.is_complex,
+            ),
+            sources=tuple(weight.buffer for weight in weights),
+            make=functools.partial(_pack, step, matrix),
+            size=_cells(problem, matrix) * self.size,
         )
-        return Schedule(
-            problem,
-            f"cuda:{gpu.index} ({gpu.name})",
-            self.name,
-            choice.demand.threads,
-            choice.blocks,
-            choice.demand.shared_bytes,
-            (gpu.index, matrix, *problem.types[:2], problem.types.is_complex),
-            runner.keep,
-            runner.run,
-            on_gpu=runner,
+        notes = {
+            "algorithm": self.name,
+            **notes,
+            "threads": f"{choice.demand.threads} in each of {choice.blocks} blocks",
+            "scratch": f"{choice.demand.shared_bytes} bytes of shared memory in each block",
+        }
+        return GpuLaunch(kernel, (x, Operand(packed), out), notes)
+
+
+def _cells(problem: Problem, matrix: pack.Matrix) -> int:
+    return (problem.taps + 1) * matrix.groups * matrix.group_columns
+
+
+def _pack(
+    step: Step,
+    matrix: pack.Matrix,
+    work: Work,
+    packed: int,
+    weight: DeviceArray,
+    bias: DeviceArray | None = None,
+) -> None:
+    problem, types = step.problem, step.problem.types
+    if step.details:
+        weight = _subset(work, weight, step.details, problem.groups)
+    address, strides = weight.address, Axes(*(0, 0, *weight.strides)[-4:])
+    rows, columns = weight.shape[-2:]
+    if problem.options.flip:
+        address += (rows - 1) * strides.rows + (columns - 1) * strides.columns
+        strides = strides._replace(rows=-strides.rows, columns=-strides.columns)
+    kernel = pack.pack(
+        _stored(weight),
+        bias and _stored(bias),
+        (1 + types.reads_complex, 1 + types.is_complex),
+        (format_of(types.precision), format_of(problem.sum_type)),
+        threads=pack.THREADS,
+    )
+    arguments = pack.Pack(
+        weight=address,
+        bias=bias.address if bias else 0,
+        packed=packed,
+        weight_strides=strides,
+        bias_stride=sum(bias.strides) if bias else 0,
+        matrix=matrix,
+        inputs=problem.inputs,
+        rows=rows,
+        columns=columns,
+    )
+    work.launch(kernel, ceil_div(_cells(problem, matrix), pack.THREADS), arguments)
+
+
+def _subset(work: Work, weight: DeviceArray, taps: TapSubset, groups: int) -> DeviceArray:
+    """`taps.of` on the GPU: a view, or a copy if no one stride runs through the groups' outputs."""
+    start, shape, strides = taps.view(weight, groups)
+
+    def view(address: int, shape: Any, strides: Any) -> DeviceArray:
+        return DeviceArray(address, tuple(shape), weight.dtype, tuple(strides), weight.device)
+
+    merged = shape[0] * shape[1], *shape[2:]
+    if 1 in shape[:2]:
+        return view(weight.address + start, merged, (strides[shape[0] == 1], *strides[2:]))
+    gathered = work.scratch(shape, weight.dtype)
+    for column in range(shape[4]):
+        sides = (weight.address + start, strides), (gathered.address, gathered.strides)
+        work.copy(
+            *(view(first + column * steps[4], shape[:4], steps[:4]) for first, steps in sides)
         )
-
-
-class Runner:
-    """The calls of one schedule. It takes weights as the caller gave them, on either device."""
-
-    def __init__(self, problem: Problem, gpu: Gpu, launch: Launch, matrix: pack.Matrix) -> None:
-        self.gpu, self._problem, self._launch, self._matrix = gpu, problem, launch, matrix
-        self._cells = (problem.taps + 1) * matrix.groups * matrix.group_columns
-
-    def keep(self, weight: Any, bias: Any) -> Buffer:
-        """Packed weights that stay on the GPU, finished by the time any stream can use them."""
-        gpu = self.gpu
-        packed = Buffer(gpu, self._cells * self._problem.sum_type.itemsize)
-        with gpu.outside_capture(), Work(gpu, gpu.private_stream) as work:
-            self._pack(work, weight, bias, work.use(packed))
-            work.finish()
-        return packed
-
-    def run(self, x: Any, packed: Buffer, out: Any, stream: int | None = None) -> None:
-        if (
-            isinstance(x, DeviceArray)
-            and x.stream == out.stream == stream
-            and x.device == out.device == self.gpu.index
-            and not self.gpu.held
-            and self.gpu.is_current()
-        ):  # the usual call, for which `Work` has nothing to do
-            self._launch(stream or 0, x.address, packed.address, out.address)
-            packed.used_on(stream or 0)
-            return
-        with Work(self.gpu, stream) as work:
-            target, source = work.write(out), work.read(x)
-            self.enqueue(work, source, work.use(packed), target)
-
-    def run_once(self, x: Any, weight: Any, bias: Any, out: Any, stream: int | None) -> None:
-        with Work(self.gpu, stream) as work:
-            target, source = work.write(out), work.read(x)
-            self.enqueue(work, source, self.pack(work, weight, bias), target)
-
-    def enqueue(self, work: Work, x: DeviceArray, packed: int, out: DeviceArray) -> None:
-        self._launch(work.stream, x.address, packed, out.address)
-
-    def pack(self, work: Work, weight: Any, bias: Any) -> int:
-        """The address of packed weights that last until the work ends."""
-        packed = work.scratch((self._cells,), self._problem.sum_type).address
-        self._pack(work, weight, bias, packed)
-        return packed
-
-    def _pack(self, work: Work, weight: Any, bias: Any, packed: int) -> None:
-        problem, types = self._problem, self._problem.types
-        weight, bias = work.read(weight), None if bias is None else work.read(bias)
-        address, strides = weight.address, Axes(*(0, 0, *weight.strides)[-4:])
-        rows, columns = weight.shape[-2:]
-        if problem.options.flip:
-            address += (rows - 1) * strides.rows + (columns - 1) * strides.columns
-            strides = strides._replace(rows=-strides.rows, columns=-strides.columns)
-        kernel = pack.pack(
-            _stored(weight),
-            bias and _stored(bias),
-            (1 + types.reads_complex, 1 + types.is_complex),
-            (format_of(types.precision), format_of(problem.sum_type)),
-            threads=pack.THREADS,
-        )
-        arguments = pack.Pack(
-            address,
-            bias.address if bias else 0,
-            packed,
-            strides,
-            sum(bias.strides) if bias else 0,
-            self._matrix,
-            problem.inputs,
-            rows,
-            columns,
-        )
-        work.launch(kernel, -(-self._cells // pack.THREADS), arguments)
+    return view(gathered.address, merged, gathered.strides[1:])
 
 
 def _stored(array: DeviceArray) -> pack.Stored:

@@ -260,7 +260,7 @@ class Gpu:
 _gpu = functools.cache(Gpu)
 
 
-class Launch:
+class BoundKernel:
     """A kernel with its arguments. Each call may replace the leading ones, the addresses."""
 
     def __init__(self, gpu: Gpu, kernel: Kernel, blocks: int, arguments: Any) -> None:

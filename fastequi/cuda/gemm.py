@@ -8,7 +8,7 @@ from ..kernels.cuda.gemm import THREAD_PIXELS, Tile
 from ..kernels.cuda.sums import Stages, Taps
 from ..kernels.rules import summation
 from ..problem.geometry import ceil_div
-from .convolution import Choice, GpuProposal
+from .convolution import GpuProposal, PricedTile
 from .costs import Demand, sector_bytes
 
 _STAGE_BYTES = 100  # of a pixel's taps, which wait in registers
@@ -36,7 +36,7 @@ class ImplicitGemm(GpuProposal):
             return Taps(1, size(whole.columns, partial.columns, whole.rows), whole.rows)
         return Taps(1, 1, size(whole.rows, whole.rows, 1))
 
-    def choices(self) -> Iterator[Choice]:
+    def choices(self) -> Iterator[PricedTile]:
         problem, size = self.problem, self.size
         images, _, rows, columns = problem.out.shape
         for pixels in (128, 64):
@@ -69,6 +69,6 @@ class ImplicitGemm(GpuProposal):
             2,
         )
 
-    def kernel(self, choice: Choice) -> Kernel:
+    def kernel(self, choice: PricedTile) -> Kernel:
         threads, resident = choice.demand.threads, choice.demand.resident
         return gemm.implicit_gemm(self.style, choice.tile, threads=threads, resident=resident)

@@ -8,7 +8,7 @@ from ..kernels.cuda.block import SHARED_BYTES, VECTOR_BYTES, WARP, Kernel
 from ..kernels.cuda.halo import Seats, Tile
 from ..kernels.cuda.sums import Stages, Taps
 from ..problem.geometry import ceil_div
-from .convolution import Choice, GpuProposal
+from .convolution import GpuProposal, PricedTile
 from .costs import SECTOR_BYTES, Demand, sector_bytes
 
 _THREADS = (64, 96, 128, 192, 256)
@@ -34,7 +34,7 @@ def _halvings(total: int, most: int) -> Iterator[int]:
 class HaloTile(GpuProposal):
     name = "halo tile"
 
-    def choices(self) -> Iterator[Choice]:
+    def choices(self) -> Iterator[PricedTile]:
         problem = self.problem
         images, _, rows, columns = problem.out.shape
         for tile in filter(None, map(self.staged, self.shapes())):
@@ -134,6 +134,6 @@ class HaloTile(GpuProposal):
             steps * sum(way.turns for way in ways),
         )
 
-    def kernel(self, choice: Choice) -> Kernel:
+    def kernel(self, choice: PricedTile) -> Kernel:
         threads, resident = choice.demand.threads, choice.demand.resident
         return halo.halo_tile(self.style, choice.tile, threads=threads, resident=resident)

@@ -1,50 +1,25 @@
 """Plan the equivariance toolkit's operations on a GPU."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..cpu.toolkit.local import filter_of
-from ..kernels.cuda import planes, windows
+from ..kernels.cuda import planes
+from ..kernels.cuda import windows as kernels
 from ..kernels.cuda.images import Frame, Style, Window
 from ..kernels.rules import reductions
-from ..problem.arrays import DeviceArray
+from ..kernels.rules.local import filter_of
 from ..problem.convolution import Problem
 from ..problem.dtypes import format_of
 from ..problem.geometry import ceil_div
-from ..program.schedule import Schedule
-from .driver import Gpu
+from ..program.steps import Operand, Step, Temporary
+from .driver import BoundKernel, Gpu
 from .frames import style_and_frame
+from .launches import GpuLaunch, Planned
 from .work import Work
 
-# Of the call's `Work`, x, whatever takes the place of weights, and out.
-Launcher = Callable[[Work, DeviceArray, Any, DeviceArray], None]
-
 _CELLS_PER_THREAD, _MOST_BANDS, _BLOCKS_PER_MULTIPROCESSOR = 8, 256, 8
-
-
-class Runner:
-    """What `Schedule.on_gpu` holds for one of the toolkit's operations."""
-
-    def __init__(self, operation: str, problem: Problem, gpu: Gpu) -> None:
-        self._gpu = gpu
-        plan = _whole_planes if operation.startswith("global") else _windows
-        self._launch = plan(operation, problem, gpu)
-
-    def run(self, x: Any, weights: Any, out: Any, stream: int | None) -> None:
-        with Work(self._gpu, stream) as work:
-            target, source = work.write(out), work.read(x)
-            self._launch(work, source, weights, target)
-
-
-def schedule(operation: str, problem: Problem, gpu: Gpu) -> Schedule:
-    runner: Any = Runner(operation, problem, gpu)
-    threads, device = windows.THREADS, f"cuda:{gpu.index} ({gpu.name})"
-    return Schedule(
-        problem, device, operation, threads, 0, 0, None, lambda *_: None, runner.run, on_gpu=runner
-    )
 
 
 def _described(operation: str, problem: Problem) -> tuple[Style, Frame]:
@@ -62,24 +37,26 @@ def _described(operation: str, problem: Problem) -> tuple[Style, Frame]:
     )
 
 
-def _windows(operation: str, problem: Problem, gpu: Gpu) -> Launcher:
+def windows(step: Step, gpu: Gpu) -> Planned:
+    """A thread for each value of the result."""
+    operation, problem, threads = step.operation, step.problem, kernels.THREADS
     style, frame = _described(operation, problem)
-    out, threads = problem.out, windows.THREADS
-    channels = out.shape.channels * style.write_parts
-    blocks = ceil_div(math.prod(out.shape._replace(channels=channels)), threads)
-    details = channels, out.is_interleaved, *problem.options.stride, filter_of(problem)
+    channels = problem.out.shape.channels * style.write_parts
+    blocks = ceil_div(math.prod(problem.out.shape._replace(channels=channels)), threads)
+    window = filter_of(problem.inputs, problem.rows.taps, problem.columns.taps)
+    details = channels, problem.out.is_interleaved, *problem.options.stride, window
 
-    def launch(work: Work, x: DeviceArray, weights: Any, out: DeviceArray) -> None:
-        tables, moved = [0, 0], frame
+    def launch(work: Work, x: int, *operands: Any) -> None:
+        *weights, out = operands
+        moved = frame
         if operation in ("max", "average"):
-            kernel = windows.pool(style, operation == "average", threads=threads)
+            kernel = kernels.pool(style, operation == "average", threads=threads)
         elif operation == "locally connected":
-            kernel = windows.locally_connected(style, threads=threads)
-            tables = [work.read(array).address for array in weights]
+            kernel = kernels.locally_connected(style, threads=threads)
         elif operation == "translate":
-            down, right = weights.tolist()
+            down, right = weights.pop().tolist()
             is_far = max(abs(down), abs(right), frame.rows.size, frame.columns.size) >= 2**29
-            kernel = windows.move(
+            kernel = kernels.move(
                 style._replace(wide=style.wide or is_far), operation, threads=threads
             )
             moved = frame._replace(
@@ -87,18 +64,15 @@ def _windows(operation: str, problem: Problem, gpu: Gpu) -> Launcher:
                 columns=frame.columns._replace(before=frame.columns.before + right),
             )
         else:
-            kernel = windows.move(style, operation, threads=threads)
-            tables[0] = work.read(weights).address
-        work.launch(
-            kernel,
-            blocks,
-            windows.Windows(x.address, out.address, tables[0], tables[1], moved, *details),
-        )
+            kernel = kernels.move(style, operation, threads=threads)
+        first, second, *_ = *(work.read(array).address for array in weights), 0, 0
+        work.launch(kernel, blocks, kernels.Windows(x, out, first, second, moved, *details))
 
-    return launch
+    yield GpuLaunch(launch, step.operands)
 
 
-def _whole_planes(operation: str, problem: Problem, gpu: Gpu) -> Launcher:
+def whole_planes(step: Step, gpu: Gpu) -> Planned:
+    operation, problem = step.operation, step.problem
     style, frame = _described(operation, problem)
     (images, channels, height, width), threads = problem.x.shape, planes.THREADS
     channels, area = channels * style.read_parts, height * width
@@ -115,11 +89,10 @@ def _whole_planes(operation: str, problem: Problem, gpu: Gpu) -> Launcher:
     sweeps = [planes.sweep(style, reduction, adds, threads=threads) for adds in passes]
     conclude = planes.conclude(reduction, format_of(problem.out.dtype), threads=threads)
 
-    def launch(work: Work, x: DeviceArray, weights: Any, out: DeviceArray) -> None:
-        states = work.scratch((reductions.STATE_WORDS, bands, count), np.dtype(np.int64))
-        arguments = planes.Planes(x.address, out.address, states.address, frame, *details)
-        for kernel in sweeps:
-            work.launch(kernel, groups * bands, arguments)
-        work.launch(conclude, ceil_div(count, threads), arguments)
-
-    return launch
+    states = Temporary((reductions.STATE_WORDS, bands, count), np.dtype(np.int64))
+    arguments = planes.Planes(0, 0, 0, frame, *details)
+    grids = [*((sweep, groups * bands) for sweep in sweeps), (conclude, ceil_div(count, threads))]
+    for kernel, blocks in grids:
+        yield GpuLaunch(
+            BoundKernel(gpu, kernel, blocks, arguments), (*step.operands, Operand(states))
+        )

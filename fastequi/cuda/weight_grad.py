@@ -1,7 +1,6 @@
 """Plan the sums of a weight's gradient."""
 
 import math
-from typing import NamedTuple
 
 from ..kernels.cuda.block import WARP
 from ..kernels.cuda.weight_grad import (
@@ -13,11 +12,13 @@ from ..kernels.cuda.weight_grad import (
     dot_products,
     outer_products,
 )
-from ..problem.convolution import Problem
-from ..problem.geometry import ceil_div, round_up
-from ..program.steps import pointwise, real_shape
-from .driver import Gpu, Launch
+from ..problem.geometry import ceil_div, pointwise, round_up
+from ..problem.gradients import real_shape
+from ..program.reduction import adding_splits
+from ..program.steps import Step
+from .driver import BoundKernel, Gpu
 from .frames import style_and_frame
+from .launches import GpuLaunch, Planned
 
 # Fixed, not taken from the GPU at hand, so that every GPU sums in the same order.
 _WANTED_BLOCKS = 1024
@@ -25,13 +26,8 @@ _SPLIT_BYTES = 32 << 20  # of all the splits' weights together
 _MOST_DOT_TAPS = 9
 
 
-class Sums(NamedTuple):
-    splits: int
-    launch: Launch  # of x, the output's gradient and the splits' sums
-
-
-def weight_sums(problem: Problem, gpu: Gpu) -> Sums:
-    """`problem.out` stands for the output's gradient."""
+def weight_gradient(step: Step, gpu: Gpu) -> Planned:
+    problem = step.problem
     grad, types, shape = problem.out, problem.types, real_shape(problem)
     outputs, precision = shape.images // problem.groups, types.precision
     x_style, x_frame = style_and_frame(problem.x, grad, problem.slides, types, precision)
@@ -66,4 +62,6 @@ def weight_sums(problem: Problem, gpu: Gpu) -> Sums:
         0, 0, 0, x_frame, grad_frame, problem.groups, outputs, problem.inputs, each
     )
     splits = ceil_div(pixels, each)
-    return Sums(splits, Launch(gpu, kernel, blocks * splits, arguments))
+    sums, adding = adding_splits(step, splits)
+    bound = BoundKernel(gpu, kernel, blocks * splits, arguments)
+    return [GpuLaunch(bound, (*step.operands[:2], sums)), *adding]

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from ..interop.arrays import Origin
 from ..kernels.cuda import copy
 from ..kernels.cuda.block import Kernel
 from ..kernels.rules.axes import Axes
@@ -23,34 +22,23 @@ from ..problem.arrays import Array, DeviceArray, dense_strides
 from ..problem.dtypes import DType
 from . import driver
 from .buffer import Buffer
-from .driver import Gpu, Launch
+from .driver import BoundKernel, Gpu
 
 
-def named_gpu(device: str | None, home: int | None) -> Gpu | None:
-    """Where a call runs, if x is on GPU `home`. "auto" stays there; `dispatch` can do better."""
-    if device == "cpu" or (home is None and device in (None, "auto")):
-        return None
-    number = (device or "").partition(":")[2]
-    if number and home not in (None, int(number)):
-        raise ValueError(f"x is on cuda:{home}, but device={device!r}; move x, or leave device out")
-    return driver.gpu(int(number) if number else home)
-
-
-def check_no_stream(device: str | None, origin: Origin) -> None:
-    if origin.device is None and origin.stream is not None and device != "auto":
-        raise ValueError(f"stream={origin.stream!r} needs a GPU; leave it out on the CPU")
-
-
-def on_host(origin: Origin, run: Callable[..., Any], *arrays: Any) -> None:
-    """`run(*arrays)` on NumPy arrays. It reads all but the last, and fills that."""
-    if origin.device is None:
-        run(*arrays)
-        return
-    *inputs, out = arrays
-    with Work(driver.gpu(origin.device), origin.stream) as work:
+def on_host(gpu: Gpu, stream: int | None, run: Callable[..., Any], out: Any, *inputs: Any) -> None:
+    """`run(out, *inputs)` on NumPy arrays, for an `out` on the GPU."""
+    with Work(gpu, stream) as work:
         result = _laid_out_like(out)
-        run(*map(work.fetch, inputs), result)
+        run(result, *map(work.fetch, inputs))
         work.copy(work.read(result), work.write(out))
+
+
+def on_cpu(array: Any) -> Array:
+    """A NumPy array, or a copy of a `DeviceArray` with `dense_strides`."""
+    if type(array) is not DeviceArray:
+        return array
+    with Work(driver.gpu(array.device), array.stream) as transfer:
+        return transfer.fetch(array)
 
 
 def _laid_out_like(array: Any) -> Array:
@@ -219,5 +207,5 @@ class Work:
         self._buffers.clear()
 
     def launch(self, kernel: Kernel, blocks: int, arguments: Any) -> None:
-        """Any number of blocks, also none. A plan keeps a `driver.Launch`, which is quicker."""
-        Launch(self.gpu, kernel, blocks, arguments)(self.stream)
+        """Any number of blocks, also none. A plan keeps a `BoundKernel`, which is quicker."""
+        BoundKernel(self.gpu, kernel, blocks, arguments)(self.stream)

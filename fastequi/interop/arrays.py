@@ -1,17 +1,4 @@
-"""Accept arrays as users have them, and give results back as the same kind.
-
-Every public function crosses the boundary in the same way, with no copy:
-
-    if is_chunked(x):
-        ...                                # Dask arrays belong to `chunked`
-    x, origin = accept("x", x, stream)     # a NumPy array, or a `DeviceArray` if x is on a GPU
-    weight = as_array("weight", weight)    # always NumPy's; `as_operand` leaves it where it is
-    y = origin.empty(shape, dtype)         # or `accept_out(out, origin)`, and then return `out`
-    ...                                    # fill `y`, minding its strides
-    return origin.wrap(y)
-
-`cuda/work.py` goes on from there, for calls that may involve a GPU.
-"""
+"""Accept arrays as users have them, with no copy, and give results back as the same kind."""
 
 import copy
 import functools
@@ -23,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ..cuda import driver
+from ..cuda.work import Work, on_cpu, on_host
 from ..problem.arrays import Array, DeviceArray
 from ..problem.dtypes import DType
 from ..problem.meaning import bare, is_chunked, libraries, may_carry, refuse_loading, refuse_meaning
@@ -176,15 +165,6 @@ def as_array(name: str, value: Any) -> Array:
     return on_cpu(as_operand(name, value))
 
 
-def on_cpu(array: Any) -> Array:
-    if type(array) is not DeviceArray:
-        return array
-    from ..cuda import driver, work
-
-    with work.Work(driver.gpu(array.device), array.stream) as transfer:
-        return transfer.fetch(array)
-
-
 def _unnested(value: Any) -> tuple[Any, tuple[int, ...]]:
     """Join lists of equal length, which `bare` would visit one by one."""
     if type(value) is not list:
@@ -233,9 +213,16 @@ def detached(x: Any, origin: Origin = NUMPY) -> Any:
     """A copy of `x` in memory of its own, for an `out` that overlaps it."""
     if type(x) is not DeviceArray:
         return x.copy(order="K")
-    from ..cuda import driver, work
-
     target = origin.empty(x.shape, x.dtype)
-    with work.Work(driver.gpu(x.device), origin.stream) as transfer:
+    with Work(driver.gpu(x.device), origin.stream) as transfer:
         transfer.copy(transfer.read(x), transfer.write(target))
     return target
+
+
+def placed(array: Array, origin: Origin) -> Any:
+    """A NumPy array as the caller's kind, on the caller's device."""
+    if origin.device is None:
+        return origin.wrap(array)
+    out = origin.empty(array.shape, array.dtype)
+    on_host(driver.gpu(origin.device), origin.stream, np.copyto, out, array)
+    return origin.wrap(out)

@@ -21,12 +21,9 @@ try:
 except ImportError as error:
     raise ImportError("Dask arrays need a recent Dask: pip install 'fastequi[dask]'") from error
 
-from ..api.convolution import conv2d
-from ..api.layer import Conv2d
 from ..cpu.engine import threads
 from ..kernels.rules import padding
-from ..problem.arrays import Array, Spec, spec
-from ..problem.convolution import describe
+from ..problem.arrays import Spec
 from ..problem.dtypes import DType
 from ..problem.geometry import Slide, arrangement
 from ..problem.meaning import refuse_meaning
@@ -219,46 +216,47 @@ class _Recipe(NamedTuple):
 
 
 def _apply(function: Callable[[Any, Block], Any], recipe: _Recipe, *inputs: Any) -> Any:
-    taken = [given[source] for given, source in zip(inputs, recipe.sources, strict=True)]
-    for piece in taken:  # a Dask array need not know what kind its chunks are
-        refuse_meaning("x", piece)
+    taken = [_checked(given[source]) for given, source in zip(inputs, recipe.sources, strict=True)]
     array, shape = taken[0], tuple(map(sum, recipe.cells))
     if len(taken) > 1 or array.shape != shape:
         array = np.empty_like(array, order="C", shape=shape)
         edges = (itertools.pairwise([0, *itertools.accumulate(cells)]) for cells in recipe.cells)
         for place, piece in zip(itertools.product(*edges), taken, strict=True):
             array[tuple(itertools.starmap(slice, place))] = piece
-    with threads.single():  # Dask already runs a task on every core
-        return function(array, recipe.block)[recipe.kept]
+    return on_one_thread(function, array, recipe.block)[recipe.kept]
 
 
-def convolve(layer: Conv2d, x: Any, out: Any = None, stream: Any = None) -> Any:
-    """`layer(x)` for a Dask array."""
-    weight, bias, options = layer.weight, layer.bias, layer._options
-    given = describe_input(x, out, stream)
-    problem = describe(given, spec(weight), None if bias is None else spec(bias), options, None)
-    if len(problem.out_shape) > x.ndim:
-        x = x[..., None] if options.layout == "NHWC" else x[None]
-    outputs = problem.out.shape.channels // problem.groups
-    return map_windows(
-        functools.partial(_convolve_block, weight, bias, outputs, layer._arguments()),
-        x,
-        problem.slides,
-        options.layout,
-        problem.out.dtype,
-        problem.x.shape.channels // problem.groups,
-        outputs,
-        "conv2d",
-    )
-
-
-def _convolve_block(
-    weight: Array, bias: Array | None, outputs: int, arguments: dict[str, Any], x: Any, block: Block
+def map_samples(
+    function: Callable[..., Any],
+    x: Any,
+    layout: Any,
+    shape: Sequence[int],
+    dtype: DType,
+    *each: Any,
 ) -> Any:
-    channels = slice(block.groups.start * outputs, block.groups.stop * outputs)
-    weight = weight[channels] if weight.ndim == 4 else weight
-    bias = bias[channels] if bias is not None and bias.ndim else bias
-    arguments = dict(
-        arguments, padding=block.padding, groups=len(block.groups), layout=block.layout
+    """The lazy result of `function(samples, *rows)`, for some whole NCHW samples at a time.
+
+    `shape` is that of the NCHW result. `each` are arrays that have a row for each sample.
+    """
+    x = x.transpose(tuple(np.argsort(arrangement(x.ndim, layout).order)))[(None,) * (4 - x.ndim)]
+    if x.numblocks[1:] != (1, 1, 1):
+        x = x.map_blocks(_checked, meta=x._meta).rechunk(("auto", -1, -1, -1))
+    rows = (dask.array.asarray(array).rechunk((x.chunks[0], -1))[:, None, None] for array in each)
+    return dask.array.map_blocks(
+        functools.partial(on_one_thread, function),
+        x,
+        *rows,
+        chunks=(x.chunks[0], *((size,) for size in shape[1:])),
+        meta=np.empty((0,) * 4, dtype),
     )
-    return conv2d(x, weight, bias, **arguments)
+
+
+def on_one_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    with threads.single():  # Dask already runs a task on every core
+        return function(*arguments)
+
+
+def _checked(chunk: Any) -> Any:
+    """A Dask array need not know what kind its chunks are, and joining them may hide it."""
+    refuse_meaning("x", chunk)
+    return chunk

@@ -21,6 +21,11 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     strides: tuple[int, ...] | None = None
+    is_on_gpu: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class View(NamedTuple):
@@ -108,12 +113,6 @@ def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
     return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
 
 
-def with_channels_last(array: Spec) -> Spec:
-    """A four-axis array whose second axis is the fastest in memory."""
-    strides = geometry.arrangement(4, "NHWC").contiguous_strides
-    return array._replace(strides=tuple(strides(Axes(*array.shape), array.dtype.itemsize)))
-
-
 def view(array: Spec, arranged: geometry.Arrangement) -> View:
     shape = arranged.spread(array.shape, 1)
     usual = arranged.contiguous_strides(shape, array.dtype.itemsize)
@@ -125,10 +124,16 @@ def view(array: Spec, arranged: geometry.Arrangement) -> View:
     return View(shape, usual if is_usual else given, array.dtype)
 
 
-def check_out(out: Spec | None, shape: tuple[int, ...], dtype: DType) -> Spec:
-    """The result's description, which a given `out` must match."""
+def check_out(out: Spec | None, shape: tuple[int, ...], dtype: DType, channels_last: bool) -> Spec:
+    """The result's description, which a given `out` must match.
+
+    With `channels_last`, a new result of four axes has its second as the fastest in memory.
+    """
     if math.prod(max(size, 1) for size in shape) * dtype.itemsize >= 2**56:
         raise too_large(shape, dtype)
+    if out is None and channels_last and len(shape) == 4:
+        arranged = geometry.arrangement(4, "NHWC")
+        return Spec(shape, dtype, arranged.contiguous_strides(Axes(*shape), dtype.itemsize))
     if out is None:
         return Spec(shape, dtype)
     if out.shape != shape:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..kernels.rules import summation
 from ..kernels.rules.axes import Axes
 from . import dtypes, geometry
-from .arrays import Spec, View, check_out, view, with_channels_last
+from .arrays import Spec, View, check_out, view
 from .dtypes import DType, Types
 from .geometry import Slide
 from .low_rank import Ranks
@@ -168,9 +168,7 @@ def describe(
     channels = groups if shares_kernel else weight.shape[0]
     result = Axes(image.images, channels, rows.outputs, columns.outputs)
     result_axes = geometry.arrangement(max(len(x.shape), 2 if shares_kernel else 3), options.layout)
-    out = check_out(out, result_axes.pick(result), types.result)
-    if channels_last and out.strides is None:
-        out = with_channels_last(out)
+    out = check_out(out, result_axes.pick(result), types.result, channels_last)
     return Problem(
         view(x, arranged),
         view(out, result_axes),

@@ -117,3 +117,21 @@ def slide(size: int, taps: int, options: Options, axis: int) -> Slide:
     mode = options.modes[axis]
     border = ("constant" if mode == "zeros" else mode, options.fill if mode == "constant" else 0.0)
     return Slide(size, taps, options.stride[axis], options.dilation[axis], before, after, *border)
+
+
+def window(
+    size: int,
+    first: int,
+    outputs: int,
+    taps: int = 1,
+    stride: int = 1,
+    dilation: int = 1,
+    mode: str = "constant",
+) -> Slide:
+    """A window that starts at cell `first` of `size`. Its padding is negative where it crops."""
+    end = first + (outputs - 1) * stride + (taps - 1) * dilation + 1
+    return Slide(size, taps, stride, dilation, -first, end - size, mode, 0.0)
+
+
+def pointwise(size: int) -> Slide:
+    return window(size, 0, size)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..kernels.rules.axes import Axes
 from . import dtypes, geometry
-from .arrays import Spec, check_out, view, with_channels_last
+from .arrays import Spec, check_out, view
 from .convolution import Problem, check_weights, describe
 from .options import Options, Pair, integer, pair
 
@@ -48,9 +48,9 @@ def transposed(
     wanted = None if output_size is None else pair("output_size", output_size)
     size = transposed_size(least, options.stride, options.dilation, extra, wanted)
     rows, columns = (geometry.slide(size[axis], kernel[axis], options, axis) for axis in (0, 1))
-    out = check_out(out, arranged.pick(Axes(*swapped.out.shape[:2], *size)), swapped.types.result)
-    if channels_last and out.strides is None:
-        out = with_channels_last(out)
+    out = check_out(
+        out, arranged.pick(Axes(*swapped.out.shape[:2], *size)), swapped.types.result, channels_last
+    )
     return dataclasses.replace(
         swapped,
         out=view(out, arranged),
@@ -107,7 +107,11 @@ def weight_gradient(
             f"got {grad_output.shape}"
         )
     gradient = view(grad_output, geometry.arrangement(len(grad_output.shape), options.layout))
-    out = check_out(out, shape, problem.types.result)
-    if channels_last and out.strides is None and len(shape) == 4:
-        out = with_channels_last(out)
+    out = check_out(out, shape, problem.types.result, channels_last)
     return dataclasses.replace(problem, out=gradient), out
+
+
+def real_shape(problem: Problem) -> Axes:
+    """A weight's shape with a row and a column for each part of a complex channel."""
+    outputs = problem.out.shape.channels * (1 + (problem.out.dtype.kind == "c"))
+    return Axes(outputs, problem.inputs, problem.rows.taps, problem.columns.taps)

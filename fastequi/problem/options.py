@@ -27,6 +27,7 @@ _MODE_ALIASES = {
     "mirror": "reflect",
 }
 _NAMED_PADDINGS = ("valid", "same", "full")
+_INT = {int}
 _LARGEST = 2**40  # keeps every index well inside 64 bits
 
 
@@ -44,6 +45,14 @@ class Options(NamedTuple):
     dtype: np.dtype[Any] | None
     exact: bool
     device: str | None
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of `parse_options` that give these, in its order."""
+        named = self._asdict()
+        slope = named.pop("slope")
+        if self.activation == "leaky_relu":
+            named["activation"] = "leaky_relu", slope
+        return {"padding_mode" if name == "modes" else name: named[name] for name in named}
 
     def __eq__(self, other: Any) -> bool:
         """These are cache keys: a fill of 1 + 0j makes the result complex where 1 does not."""
@@ -91,6 +100,21 @@ def integer(name: str, value: Any, least: int) -> int:
     if not least <= number <= _LARGEST:
         raise ValueError(f"{name} must be from {least} to 2**40, got {number}")
     return number
+
+
+def integers(name: str, value: Any) -> Any:
+    """None, an `int` or a tuple of them."""
+    if value is None or type(value) is int:
+        return value
+    if type(value) is tuple and _INT.issuperset(map(type, value)):
+        return value
+    if isinstance(value, tuple | list) or np.ndim(value) == 1:
+        return tuple([item if type(item) is int else integer(name, item, 0) for item in value])
+    if np.ndim(value):
+        raise TypeError(
+            f"{name} must be a tuple of integers, got an array of shape {np.shape(value)}"
+        )
+    return integer(name, value, 0)
 
 
 def _two(name: str, value: Any) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""Put a weight and a bias in the one form that every algorithm starts from."""
+"""A weight and a bias as contiguous real arrays in a problem's precision, made by NumPy."""
 
 import numpy as np
 
@@ -8,39 +8,34 @@ from .convolution import Problem
 _NO_BIAS = np.zeros(1)  # zero in either precision
 
 
-def real_weights(problem: Problem, weight: Array, bias: Array | None) -> tuple[Array, Array]:
-    """Contiguous real arrays in the problem's precision, turned if `flip` asks for it.
+def real_weight(problem: Problem, weight: Array) -> Array:
+    """(outputs, inputs, rows, columns) over all groups, or the one real kernel that they share.
 
-    The weight is (outputs, inputs, rows, columns) over all groups, or one kernel if
-    `problem.shares_kernel` and the problem is real. Likewise the bias may be one value.
+    A complex weight becomes a 2x2 matrix on (real, imaginary) channels, or its first column.
     """
-    precision = problem.types.precision
-    if problem.options.flip:
-        weight = weight[..., ::-1, ::-1]
     if problem.types.is_complex:
-        weight, bias = _as_real(problem, weight, bias)
-    return np.ascontiguousarray(weight, precision), real_bias(problem, bias)
+        kernel = weight.shape[-2:]
+        if problem.shares_kernel:
+            weight = np.broadcast_to(weight, (problem.out.shape.channels, 1, *kernel))
+        weight = weight.astype(problem.types.rounded)
+        matrix = np.array([[weight.real, -weight.imag], [weight.imag, weight.real]])
+        matrix = matrix[:, : 1 + problem.types.reads_complex].transpose(2, 0, 3, 1, 4, 5)
+        weight = matrix.reshape(2 * len(weight), -1, *kernel)
+    return np.ascontiguousarray(weight, problem.types.precision)
 
 
 def real_bias(problem: Problem, bias: Array | None) -> Array:
-    return _NO_BIAS if bias is None else np.ascontiguousarray(bias, problem.types.precision)
-
-
-def _as_real(problem: Problem, weight: Array, bias: Array | None) -> tuple[Array, Array]:
-    """Each complex weight as a 2x2 matrix on (real, imaginary) channels, or its first column."""
-    kernel, rounded = weight.shape[-2:], problem.types.rounded
-    if problem.shares_kernel:
-        weight = np.broadcast_to(weight, (problem.out.shape.channels, 1, *kernel))
-    channels = len(weight)
-    weight = weight.astype(rounded)
-    matrix = np.array([[weight.real, -weight.imag], [weight.imag, weight.real]])
-    matrix = matrix[:, : 1 + problem.types.reads_complex].transpose(2, 0, 3, 1, 4, 5)
-    offsets = np.full(channels, 0 if bias is None else bias, rounded)
-    return matrix.reshape(2 * channels, -1, *kernel), offsets.view(problem.types.precision)
+    """A value for each real output channel. A real problem's may be one for all."""
+    types = problem.types
+    if not types.is_complex:
+        return _NO_BIAS if bias is None else np.ascontiguousarray(bias, types.precision)
+    if bias is None or bias.ndim == 0:
+        bias = np.full(problem.out.shape.channels, 0 if bias is None else bias, types.rounded)
+    return np.ascontiguousarray(bias, types.rounded).view(types.precision)
 
 
 def strides(problem: Problem) -> tuple[int, int]:
-    """Bytes between output channels in the two arrays of `real_weights`."""
+    """Bytes between output channels in `real_weight` and in `real_bias`."""
     size, is_complex = problem.types.precision.itemsize, problem.types.is_complex
     return (
         size * problem.taps * (is_complex or not problem.shares_kernel),

@@ -5,13 +5,19 @@ stride apart share their taps, so each such phase is a plain convolution of y wi
 turned round, and no zero is ever multiplied between the samples.
 """
 
+import itertools
 import math
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..kernels.rules import padding
-from ..problem.convolution import Problem
-from ..problem.geometry import Slide
-from .steps import window
+from ..kernels.rules.axes import Axes, offset
+from ..problem.arrays import View
+from ..problem.geometry import Slide, window
+from .convolution import TapSubset
+from .steps import Step
 
 
 class Phase(NamedTuple):
@@ -20,12 +26,29 @@ class Phase(NamedTuple):
     slide: Slide  # over y
 
 
-class Weave(NamedTuple):
-    """All the phases of a rectangle, for a kernel that makes them together."""
+class Phases(NamedTuple):
+    """The details of the step "phases", which fills a rectangle of a transposed convolution.
 
-    problem: Problem  # with the rectangle as its `out`, and the forward slides
+    Its problem has the rectangle as its `out`, and the forward slides.
+    """
+
     rows: list[Phase]
     columns: list[Phase]
+    stride: tuple[int, ...]
+
+
+def apart(step: Step) -> Iterator[Step]:
+    """A "phases" step as one convolution for each phase."""
+    (rows, columns, stride), whole = step.details, step.problem.out
+    steps = map(min, stride, whole.shape[2:])
+    strides = Axes(*whole.strides[:2], *map(operator.mul, whole.strides[2:], steps))
+    *read, written = step.operands
+    for down, along in itertools.product(rows, columns):
+        shape = Axes(*whole.shape[:2], down.slide.outputs, along.slide.outputs)
+        out, slides = View(shape, strides, whole.dtype), (down.slide, along.slide)
+        part = replace(step.problem, out=out, out_shape=shape, slides=slides)
+        first = written.at(offset((down.first, along.first), whole.strides[2:]))
+        yield Step("convolution", part, (*read, first), TapSubset(down.taps, along.taps))
 
 
 class Family(NamedTuple):

@@ -1,65 +1,67 @@
-"""Plan a weight's gradient: a device sums splits of the pixels, and a convolution adds them."""
+"""A weight's gradient: a device sums splits of the pixels, and a convolution adds the splits."""
 
 import math
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..kernels.rules.axes import Axes
-from ..problem import geometry
+from ..problem import geometry, gradients
 from ..problem.arrays import Spec, View, view
 from ..problem.convolution import Problem
 from ..problem.dtypes import Types
-from ..problem.options import parse_options
-from .steps import (
-    FIRST_BUFFER,
-    INPUT,
-    ONE,
-    OUT,
-    Convolutions,
-    Piece,
-    Program,
-    Summing,
-    blanking,
-    copying,
-    real_shape,
-    window,
-    working_types,
-)
+from ..problem.geometry import window
+from ..problem.gradients import real_shape
+from ..problem.options import integers, parse_options
+from .convolution import PLAIN, blanking, copying, working_types
+from .steps import Call, Constant, Operand, Program, Step, Temporary
 
-_C_ORDER, _OPTIONS = geometry.arrangement(4, None), parse_options()
+_C_ORDER = geometry.arrangement(4, None)
 
 
-def reduction(problem: Problem, weight: Spec, plan_sums: Callable[[Problem], Any]) -> Program:
-    """`problem` is the forward convolution, with the output's gradient as its `out`."""
-    out, types = view(weight, geometry.arrangement(len(weight.shape), None)), problem.types
-    if not problem.out.shape.images:
-        return Program(
-            weight, [Convolutions(INPUT, OUT, [Piece(blanking(out, types, _OPTIONS), ONE)])], []
-        )
+def weight_gradient(call: Call, weight_shape: Any, *arguments: Any) -> Program:
+    """The step's problem is the forward convolution, with the output's gradient as its `out`.
 
-    sums, first, second = plan_sums(problem), FIRST_BUFFER, FIRST_BUFFER + 1
-    terms = sums.splits * (problem.groups if problem.shares_kernel else 1)
+    Its operands are x, that gradient and the result, and its details are the result's `View`.
+    """
+    (x, grad), options = call.inputs, parse_options(*arguments)
+    problem, result = gradients.weight_gradient(
+        x, integers("weight_shape", weight_shape), grad, options, call.out, call.channels_last
+    )
+    out, operands = (
+        view(result, geometry.arrangement(len(result.shape), None)),
+        call.operands(result),
+    )
+    if problem.out.shape.images:
+        step = Step("weight gradient", problem, operands, out)
+    else:
+        step = blanking(replace(problem, out=out, options=PLAIN), (operands[0], operands[-1]))
+    return Program(call, problem, result, [step])
+
+
+def adding_splits(step: Step, splits: int) -> tuple[Operand, list[Step]]:
+    """Where a device puts an array of `real_shape` for each split, and the steps that add them."""
+    problem, out, result, types = step.problem, step.details, step.operands[-1], step.problem.types
+    terms = splits * (problem.groups if problem.shares_kernel else 1)
     is_dense = out == view(Spec(out.shape, out.dtype), _C_ORDER)
     if is_dense and terms == 1 and out.dtype == types.precision == types.rounded:
-        return Program(weight, [Summing(OUT, sums)], [])
-
-    buffers = [sums.splits * math.prod(real_shape(problem)) * types.precision.itemsize]
+        return result, []
+    sums = Operand(Temporary((splits, *real_shape(problem)), types.precision))
     if is_dense:
-        steps = [Convolutions(first, OUT, [_adding(problem, terms, out, types)])]
-    else:
-        working = working_types(types, False)
-        dense = view(Spec(out.shape, working.result), _C_ORDER)
-        buffers.append(math.prod(out.shape) * dense.dtype.itemsize)
-        steps = [
-            Convolutions(first, second, [_adding(problem, terms, dense, working)]),
-            Convolutions(second, OUT, [Piece(copying(dense, out, (0, 0), types, _OPTIONS), ONE)]),
-        ]
-    return Program(weight, [Summing(first, sums), *steps], buffers)
+        return sums, [_adding(problem, terms, out, types, sums, result)]
+    working = working_types(types, False)
+    dense = view(Spec(out.shape, working.result), _C_ORDER)
+    total = Operand(Temporary(out.shape, dense.dtype))
+    return sums, [
+        _adding(problem, terms, dense, working, sums, total),
+        copying(replace(problem, out=out, options=PLAIN), dense, (total, result)),
+    ]
 
 
-def _adding(problem: Problem, terms: int, out: View, types: Types) -> Piece:
+def _adding(
+    problem: Problem, terms: int, out: View, types: Types, source: Operand, target: Operand
+) -> Step:
     """The convolution that adds the terms as channels, and joins the parts of complex ones."""
     size = types.precision.itemsize
     parts = 1 + (problem.out.dtype.kind == "c"), 1 + problem.types.reads_complex
@@ -69,7 +71,7 @@ def _adding(problem: Problem, terms: int, out: View, types: Types) -> Piece:
         factors = np.array([[1, 1j], [1j, -1]])[: parts[0], : parts[1]]
     else:
         shape, strides = Axes(1, 1, 1, math.prod(out.shape)), Axes(0, 0, 0, out.dtype.itemsize)
-        factors = ONE
+        factors = np.ones((1, 1), types.precision)
     rows, columns = (window(n * k, 0, n, k, k) for n, k in zip(shape[2:], parts, strict=True))
     cell = shape.images * size
     sums = View(
@@ -78,7 +80,15 @@ def _adding(problem: Problem, terms: int, out: View, types: Types) -> Piece:
         types.precision,
     )
     adding = Problem(
-        sums, View(shape, strides, out.dtype), shape, (rows, columns), 1, False, False,
-        types._replace(reads_complex=False), _OPTIONS,
-    )  # fmt: skip
-    return Piece(adding, np.tile(factors, (1, terms, 1, 1)))
+        x=sums,
+        out=View(shape, strides, out.dtype),
+        out_shape=shape,
+        slides=(rows, columns),
+        groups=1,
+        shares_kernel=False,
+        bias_per_channel=False,
+        types=types._replace(reads_complex=False),
+        options=PLAIN,
+    )
+    weight = Operand(Constant(np.tile(factors, (1, terms, 1, 1))))
+    return Step("convolution", adding, (source, weight, target))

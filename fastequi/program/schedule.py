@@ -1,35 +1,8 @@
-"""What the dispatcher deals in: algorithms propose, and the cheapest becomes a schedule."""
+"""Choose an algorithm for a step: each proposes or declines, and the cheapest wins."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, Protocol
-
-from ..problem.arrays import Array
-from ..problem.convolution import Problem
-
-
-@dataclass(slots=True)
-class Schedule:
-    """Everything decided for one problem."""
-
-    problem: Problem
-    device: str
-    algorithm: str
-    threads: int
-    tasks: int
-    scratch_bytes: int  # over all threads
-    preparation: Hashable  # equal for schedules that can share prepared weights
-    prepare: Callable[[Array, Any], Any]  # of `weights.real_weights`
-    run: Callable[[Any, Any, Any], None]  # of x, prepared weights and out
-    job: int = 0  # on the CPU, the address of the job that `run` launches
-    keep_alive: Any = None
-    reason: str = ""
-    last_weights: tuple[Any, Any] = None, None  # `conv2d`'s: their bytes, and them prepared
-    device_reason: str = ""
-    # A `cuda.convolution.Runner`. Then `prepare` takes the caller's weights, not real ones, `run`
-    # takes a stream too, and threads, tasks and scratch count threads, blocks and shared memory.
-    on_gpu: Any = None
-    cycles: float = 0  # on the CPU, the estimated time
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 
 class Proposal(Protocol):
@@ -39,14 +12,41 @@ class Proposal(Protocol):
     def cycles(self) -> float:
         """The estimated time; infinite if it cannot take this size of input."""
 
-    def compile(self) -> Any:
-        """Compile the kernels, which never depend on image or batch size."""
-
-    def schedule(self) -> Schedule: ...
-
 
 class Declined(Exception):
     """Why an algorithm does not take a problem. The reason never depends on image or batch size."""
 
 
-Algorithm = Callable[[Problem, int], Proposal]
+Algorithm = Callable[..., Proposal]
+Schedule = Any
+
+
+class Choice(NamedTuple):
+    proposals: list[Any]  # the quickest first
+    declined: dict[str, str]  # reasons, by the algorithm's name
+
+    @property
+    def best(self) -> Any:
+        return self.proposals[0]
+
+    def notes(self) -> dict[str, str]:
+        """For a printed plan."""
+        best, *others = (proposal for proposal in self.proposals if proposal.cycles < math.inf)
+        slower = [f"{other.name} would take {other.cycles / best.cycles:.2f}x" for other in others]
+        unfit = {p.name: "not for these arrays" for p in self.proposals if p.cycles == math.inf}
+        refusals = [f"{name} ({reason})" for name, reason in (unfit | self.declined).items()]
+        return {
+            "why": "; ".join(slower) or "the only algorithm for this weight and these options",
+            "declined": "; ".join(refusals) or "none",
+        }
+
+
+def choose(algorithms: Iterable[Algorithm], *arguments: Any) -> Choice:
+    proposals, declined = [], {}
+    for algorithm in algorithms:
+        try:
+            proposals.append(algorithm(*arguments))
+        except Declined as reason:
+            kind = getattr(algorithm, "func", algorithm)
+            declined[getattr(kind, "name", kind.__name__)] = str(reason)
+    return Choice(sorted(proposals, key=lambda proposal: proposal.cycles), declined)

@@ -1,4 +1,4 @@
-"""Plan a transposed convolution as plain ones, one for each phase of the stride.
+"""A transposed convolution as plain ones, one for each phase of the stride.
 
 Where padding copied the image, the sums that land in it are folded back afterwards. A large image
 keeps only those margins in a buffer; a small one is summed there whole, and then cropped.
@@ -6,166 +6,137 @@ keeps only those margins in a buffer; a small one is summed there whole, and the
 
 import itertools
 import math
-import operator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..kernels.rules.axes import Axes
 from ..kernels.rules.folding import Addition, Lines
-from ..problem import geometry
+from ..problem import geometry, gradients
 from ..problem.arrays import Spec, View
 from ..problem.convolution import Problem
-from .phases import Spread, Weave, drawn_in
-from .steps import (
-    FIRST_BUFFER,
-    INPUT,
-    ONE,
-    OUT,
-    Convolutions,
-    Folding,
-    Piece,
-    Program,
-    Taps,
-    blanking,
-    copying,
-    step_options,
-    working_types,
-)
+from ..problem.options import integers, parse_options
+from .convolution import blanking, copying, step_options, working_types
+from .phases import Phases, Spread, drawn_in
+from .steps import Call, Operand, Program, Step, Temporary
 
 # Of the image. Wider margins cost more apart than a crop does, which weighs most beside short sums.
+# The two ways add the bias at different points, so these shares are part of the order of summation.
 _THIN_MARGINS, _THIN_DEPTHWISE_MARGINS = 1 / 16, 1 / 4
+
+
+def transposition(call: Call, output_padding: Any, output_size: Any, *arguments: Any) -> Program:
+    """`arguments` are those of `parse_options`."""
+    options = parse_options(*arguments)
+    weight, bias = call.weight_and_bias
+    sizes = integers("output_padding", output_padding), integers("output_size", output_size)
+    problem = gradients.transposed(
+        call.inputs[0], weight, bias, options, *sizes, call.out, call.channels_last
+    )
+    problem = replace(problem, reuses_weights=call.keeps_weights)
+    result = Spec(problem.out_shape, problem.out.dtype)
+    steps = _Lowering(problem, call.operands(result)).steps() if problem.out.shape.images else ()
+    return Program(call, problem, result, list(steps))
 
 
 class _Zone(NamedTuple):
     """A rectangle of padded positions, and where its sums go."""
 
     spans: tuple[range, range]
-    array: int
+    is_in_out: bool  # or else in the buffer
     start: int
-    strides: Axes
+    view: View
 
     def lines(self, axis: int, position: int, across: range) -> Lines:
         """The part of a row (axis 0) or column that lies in `across`."""
-        steps, spans = self.strides[2:], self.spans
+        steps, spans = self.view.strides[2:], self.spans
         start = (position - spans[axis].start) * steps[axis]
         start += (across.start - spans[1 - axis].start) * steps[1 - axis]
-        return Lines(self.start + start, *self.strides[:2], steps[1 - axis])
+        return Lines(self.start + start, *self.view.strides[:2], steps[1 - axis])
 
 
-def transposition(problem: Problem) -> Program:
+class _Lowering:
     """`problem.x` is y and `problem.out` the result; the slides are the forward convolution's."""
-    planner = _Planner(problem)
-    if problem.out.shape.images:
-        planner.plan()
-    buffers = [planner.buffer_bytes] if planner.buffer_bytes else []
-    return Program(Spec(problem.out_shape, problem.out.dtype), planner.steps, buffers)
 
+    def __init__(self, problem: Problem, operands: tuple[Operand, ...]) -> None:
+        self.problem, self.last = problem, replace(problem, options=step_options(problem, True))
+        self.y, self.weight, *self.bias, self.out = operands
+        self.axes = [
+            Spread(drawn_in(slide, values), values, problem.options.flip)
+            for slide, values in zip(problem.slides, problem.x.shape[2:], strict=True)
+        ]
+        self.working = working_types(problem.types, problem.types.reads_complex)
 
-class _Planner:
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        slides = map(drawn_in, problem.slides, problem.x.shape[2:])
-        self._axes = tuple(map(Spread, slides, problem.x.shape[2:], [problem.options.flip] * 2))
-        self._working = working_types(problem.types, problem.types.reads_complex)
-        self.buffer_bytes = 0
-        self.steps: list[Any] = []
-
-    def plan(self) -> None:
-        problem, (rows, columns) = self.problem, self._axes
-        image = _Zone((rows.image, columns.image), OUT, 0, problem.out.strides)
+    def steps(self) -> Iterator[Step]:
+        problem, (rows, columns) = self.problem, self.axes
+        image = _Zone((rows.image, columns.image), True, 0, problem.out)
         cells = len(rows.reached) * len(columns.reached)
         margins = cells - math.prod(problem.out.shape[2:])
-        adds_in_place = problem.out.dtype == self._working.result and not problem.options.activation
+        adds_in_place = (
+            problem.out.dtype == self.working.result
+            and problem.sum_type == problem.types.precision
+            and not problem.options.activation
+        )
         thin = _THIN_DEPTHWISE_MARGINS if problem.inputs == 1 else _THIN_MARGINS
         if not margins:
-            self._spread([image])
-        elif (
-            adds_in_place
-            and margins <= thin * cells
-            and problem.sum_type == problem.types.precision
-        ):
+            yield from self.spread(image, self.out)
+        elif adds_in_place and margins <= thin * cells:
             spans = [(rows.image, span) for span in columns.margins if span]
             spans += [(span, columns.reached) for span in rows.margins if span]
-            zones = [self._allocate(*pair) for pair in spans]
-            self._spread([image])
-            self._spread(zones)
-            self._fold([image, *zones])
+            zones, buffer = self.in_buffer(spans)
+            yield from self.spread(image, self.out)
+            for zone in zones:
+                yield from self.spread(zone, buffer.at(zone.start))
+            yield self.fold([image, *zones], buffer)
         else:
-            whole = self._allocate(rows.reached, columns.reached)
-            self._spread([whole])
-            self._fold([whole])
-            corner = [axis.image.start - axis.reached.start for axis in self._axes]
-            options = step_options(problem.options, True)
-            crop = copying(
-                self._view(whole),
-                problem.out,
-                corner,
-                problem.types,
-                options,
-                problem.bias_per_channel,
-            )
-            self.steps.append(Convolutions(FIRST_BUFFER, OUT, [Piece(crop, ONE, True)]))
+            (whole,), buffer = self.in_buffer([(rows.reached, columns.reached)])
+            yield from self.spread(whole, buffer)
+            yield self.fold([whole], buffer)
+            corner = [axis.image.start - axis.reached.start for axis in self.axes]
+            yield copying(self.last, whole.view, (buffer, *self.bias, self.out), corner)
 
-    def _allocate(self, rows: range, columns: range) -> _Zone:
-        out, start = self.problem.out, self.buffer_bytes
-        shape, size = Axes(*out.shape[:2], len(rows), len(columns)), self._working.result.itemsize
+    def in_buffer(self, rectangles: list[tuple[range, range]]) -> tuple[list[_Zone], Operand]:
+        out, dtype, zones, end = self.problem.out, self.working.result, [], 0
         arranged = geometry.arrangement(4, "NHWC" if out.is_interleaved else "NCHW")
-        self.buffer_bytes += math.prod(shape) * size
-        return _Zone((rows, columns), FIRST_BUFFER, start, arranged.contiguous_strides(shape, size))
+        for spans in rectangles:
+            shape = Axes(*out.shape[:2], *map(len, spans))
+            view = View(shape, arranged.contiguous_strides(shape, dtype.itemsize), dtype)
+            zones.append(_Zone(spans, False, end, view))
+            end += math.prod(shape) * dtype.itemsize
+        return zones, Operand(Temporary((end,), np.dtype(np.uint8)))
 
-    def _view(self, zone: _Zone) -> View:
-        out = self.problem.out
-        dtype = out.dtype if zone.array == OUT else self._working.result
-        return View(Axes(*out.shape[:2], *map(len, zone.spans)), zone.strides, dtype)
+    def spread(self, zone: _Zone, target: Operand) -> Iterator[Step]:
+        """The steps that fill a zone. Only the result itself gets the bias and the activation."""
+        problem, bias, stride = self.last, self.bias, self.problem.options.stride
+        if not zone.is_in_out:
+            bias, options = [], step_options(problem, False)
+            problem = replace(
+                problem, out=zone.view, bias_per_channel=False, types=self.working, options=options
+            )
+        rows, columns = map(Spread.phases, self.axes, zone.spans)
+        if len(rows) * len(columns) < math.prod(map(min, stride, zone.view.shape[2:])):
+            yield blanking(problem, (self.y, *bias, target))  # for phases that no tap reaches
+        if rows and columns:
+            operands = self.y, self.weight, *bias, target
+            yield Step("phases", problem, operands, Phases(rows, columns, stride))
 
-    def _spread(self, zones: list[_Zone]) -> None:
-        """Add the steps that fill some zones of one array."""
-        problem, target = self.problem, zones[0].array
-        is_last, stride = target == OUT, problem.options.stride
-        types = problem.types if is_last else self._working
-        options = step_options(problem.options, is_last)
-        per_channel = is_last and problem.bias_per_channel
-        common = replace(problem, bias_per_channel=per_channel, types=types, options=options)
-        blanks, pieces = [], []
-        for zone in zones:
-            whole = self._view(zone)
-            rows, columns = map(Spread.phases, self._axes, zone.spans)
-            steps = list(map(min, stride, whole.shape[2:]))
-            if len(rows) * len(columns) < math.prod(steps):
-                blanks.append(
-                    Piece(blanking(whole, types, options, per_channel), ONE, is_last, zone.start)
-                )
-            strides = Axes(*zone.strides[:2], *map(operator.mul, zone.strides[2:], steps))
-            for down, along in itertools.product(rows, columns):
-                shape = Axes(*whole.shape[:2], down.slide.outputs, along.slide.outputs)
-                out = View(shape, strides, whole.dtype)
-                part = replace(common, out=out, out_shape=shape, slides=(down.slide, along.slide))
-                start = (
-                    zone.start + down.first * zone.strides.rows + along.first * zone.strides.columns
-                )
-                pieces.append(Piece(part, Taps(down.taps, along.taps), is_last, start))
-        if blanks:
-            self.steps.append(Convolutions(INPUT, target, blanks))
-        if pieces:
-            is_whole = len(zones) == 1 and not blanks and not zones[0].start
-            weave = Weave(replace(common, out=whole), rows, columns) if is_whole else None
-            self.steps.append(Convolutions(INPUT, target, pieces, weave))
-
-    def _fold(self, zones: list[_Zone]) -> None:
-        """Columns were padded last, so they are folded first."""
-        problem, (rows, columns) = self.problem, self._axes
+    def fold(self, zones: list[_Zone], buffer: Operand) -> Step:
+        """Its details are the `Addition`s. Columns were padded last, so they are folded first."""
+        problem, columns = self.problem, self.axes[1]
         size = problem.types.precision.itemsize
 
         def lines(axis: int, position: int, across: range) -> tuple[Lines, bool]:
             zone = next(
                 z for z in zones if position in z.spans[axis] and across[0] in z.spans[1 - axis]
             )
-            return zone.lines(axis, position, across), zone.array == OUT
+            return zone.lines(axis, position, across), zone.is_in_out
 
         additions = []
         bands = dict.fromkeys(zone.spans[0] for zone in zones)
         for axis, across in [*((1, band) for band in bands), (0, columns.image)]:
-            spread = (rows, columns)[axis]
+            spread = self.axes[axis]
             for position in itertools.chain(*spread.margins):
                 source, _ = lines(axis, position, across)
                 target, into_out = lines(axis, spread.source(position), across)
@@ -174,4 +145,4 @@ class _Planner:
                         side._replace(start=side.start + part * size) for side in (source, target)
                     )
                     additions.append(Addition(len(across), term, total, into_out))
-        self.steps.append(Folding(additions, problem.out.shape[:2], size))
+        return Step("fold", problem, (buffer, self.out), additions)

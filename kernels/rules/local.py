@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..ir.trace import Cell, Value, fma, loop, minimum
+from . import summation
 
 
 class Filter(NamedTuple):
@@ -14,6 +15,10 @@ class Filter(NamedTuple):
     columns: int
     partial_channels: int
     partial_columns: int
+
+
+def filter_of(channels: int, rows: int, columns: int) -> Filter:
+    return Filter(channels, rows, columns, *summation.partial_sum(rows, columns))
 
 
 def window_sums(

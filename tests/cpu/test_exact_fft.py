@@ -116,5 +116,8 @@ def test_a_blurred_star_field_has_exact_zeros_and_no_negative_pixel(rng):
 def test_scratch_does_not_grow_with_the_image(rng):
     layer = Conv2d(noise(rng, (63, 63)), padding="same")
     for side in (1_000, 30_000):
-        schedule = layer.plan((side, side), np.float32)._schedule
-        assert schedule.scratch_bytes / schedule.threads < 4 << 20
+        notes = layer.plan((side, side), np.float32)._executable.notes()
+        threads, scratch = (
+            int(notes[name].split()[0].rstrip(",")) for name in ("threads", "scratch")
+        )
+        assert scratch / threads < 4 << 20

@@ -13,9 +13,8 @@ import fastequi
 from fastequi import Conv2d
 from fastequi.cpu.engine import jobs, threads
 from fastequi.cpu.engine.blocking import Blocking
-from fastequi.kernels.cpu.engine.compiler import traced_routine
 from fastequi.kernels.cpu.engine.interrupts import checkpoint
-from fastequi.kernels.cpu.engine.launch import Task
+from fastequi.kernels.cpu.engine.launch import Place, task_routine
 from fastequi.kernels.cpu.engine.memory import take_ticket
 from fastequi.kernels.cpu.engine.records import Tables, load_record
 from fastequi.kernels.ir.trace import loop, loop_while, when
@@ -123,7 +122,7 @@ def test_a_handler_that_returns_may_call_the_library(each_launcher, rng):
     assert (out[::101, ::101] == expected).all() and not np.isnan(out).any()
 
 
-@traced_routine(Task)
+@task_routine("out")
 def uneven(task):
     """Task 0 ends once task 1 has begun, and task 1 counts for many seconds."""
     for _ in loop_while(lambda: task.number.equals(0) & load_record(task.out, int).equals(0)):
@@ -145,7 +144,7 @@ def test_the_wait_for_another_threads_task_stops(monkeypatch, pool):
         np.zeros(2, np.int64),
         jobs.Work(uneven(), [0], Tables(), Blocking(0, 2, 2, 1e10)),
     )
-    run, *_ = jobs.launcher(work)
+    run = jobs.launcher(work, [Place(0)]).run
 
     def handler(_):
         if counts[0]:
@@ -153,7 +152,7 @@ def test_the_wait_for_another_threads_task_stops(monkeypatch, pool):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), ticking(handler):
-        run(counts, counts, counts)
+        run((counts,))
     reached = counts[0]
     time.sleep(0.05)
     assert counts[0] == reached < 10**10

@@ -13,8 +13,7 @@ from support import assert_same, channels_first, in_layout, noise, whole_numbers
 
 from fastequi import conv2d, reference
 from fastequi.cpu.engine import jobs
-from fastequi.kernels.cpu.engine.compiler import traced_routine
-from fastequi.kernels.cpu.engine.launch import Task
+from fastequi.kernels.cpu.engine.launch import Place, task_routine
 from fastequi.kernels.cpu.engine.records import Tables, store_record
 
 LAYOUTS = "NCHW", "NHWC"
@@ -92,12 +91,12 @@ def test_routines_of_one_name_in_two_modules_stay_apart():
             store_record(task.out, number)
 
         write.__module__ = module
-        return traced_routine(Task)(write)()
+        return task_routine("out")(write)()
 
     out = np.zeros(1, np.int64)
     for number, module in enumerate(["first", "second"], 1):
         work = jobs.Work(routine_in(module, number), [0], Tables(), jobs.spread(1, 0, 1))
-        jobs.launcher(work)[0](out, out, out)
+        jobs.launcher(work, [Place(0)]).run((out,))
         assert out[0] == number
 
 

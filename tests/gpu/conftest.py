@@ -5,7 +5,6 @@ arrays in either case.
 """
 
 import gc
-import inspect
 import os
 import sys
 
@@ -27,8 +26,6 @@ def _forget_gpus():
     for name, module in list(sys.modules.items()):
         if name.startswith("fastequi.") and not name.startswith(_KEPT_CACHES):
             for value in list(vars(module).values()):
-                if inspect.isfunction(value) and value.__qualname__ == "remembered.<locals>.recall":
-                    value = inspect.getclosurevars(value).nonlocals["cached"]
                 if hasattr(value, "cache_clear"):
                     value.cache_clear()
 

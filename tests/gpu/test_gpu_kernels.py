@@ -21,8 +21,7 @@ from support import (
 )
 
 import fastequi as fe
-from fastequi import dispatch
-from fastequi.cuda import convolution, driver, gemm, halo
+from fastequi.cuda import backend, convolution, driver, gemm, halo
 
 ALGORITHMS = {"gemm": gemm.ImplicitGemm, "halo": halo.HaloTile}
 
@@ -31,7 +30,7 @@ ALGORITHMS = {"gemm": gemm.ImplicitGemm, "halo": halo.HaloTile}
 def algorithm(request, monkeypatch):
     """Leaves the dispatcher one kernel to choose."""
     only = ALGORITHMS[request.param]
-    monkeypatch.setattr(dispatch, "_on_gpu", lambda problem, gpu: [only(problem, gpu)])
+    monkeypatch.setattr(backend, "ALGORITHMS", [only])
     return only
 
 
@@ -180,8 +179,7 @@ def test_in_numbas_simulator():
     script = """
         import numpy as np, fastequi as fe
         from fake_driver import FakeDriver
-        from fastequi import dispatch
-        from fastequi.cuda import driver, gemm, halo
+        from fastequi.cuda import backend, driver, gemm, halo
         from support import MODES, assert_same, whole_numbers
 
         fake, rng = FakeDriver(), np.random.default_rng(0)
@@ -189,7 +187,7 @@ def test_in_numbas_simulator():
         driver._bindings, driver._machine_code = lambda: fake, fake.machine_code
         x, weight = whole_numbers(rng, (1, 3, 4, 5)), whole_numbers(rng, (3, 3, 2, 2))
         for only in (gemm.ImplicitGemm, halo.HaloTile):
-            dispatch._on_gpu = lambda problem, gpu: [only(problem, gpu)]
+            backend.ALGORITHMS = [only]
             for modes in zip(MODES[::2], MODES[1::2]):
                 options = {"padding": 1, "padding_mode": modes, "fill": 2 * ("constant" in modes)}
                 y = fe.Conv2d(weight, device="cuda", **options)(x)

@@ -9,7 +9,7 @@ from fake_libraries import FakeArray, FakeStream, FakeTorch, libraries
 from support import noise
 
 import fastequi as fe
-from fastequi.api import plans
+from fastequi.api.calls import cached_plan
 from fastequi.cuda import driver
 
 rng = np.random.default_rng(0)
@@ -30,8 +30,7 @@ each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
 def evict_plans():
-    plans.transposed.cache_clear()
-    plans.weight_gradient.cache_clear()
+    cached_plan.cache_clear()
     gc.collect(1)
 
 

@@ -12,14 +12,12 @@ from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import VECTOR_BYTES
 from ...kernels.cpu.engine.tiles import COLUMN_ROWS, Operands, Site, Tap
 from ...kernels.rules.axes import Axes
-from ...problem import low_rank
-from ...problem.arrays import Array
 from ...problem.convolution import Problem
 from ...problem.geometry import round_up
 from ...program.schedule import Declined, Schedule
 from ..engine import footprints, jobs, staging
 from ..engine.blocking import Cost, choose_blocks
-from ..engine.packing import packer, panels_of
+from ..engine.packing import Packing, packer, panels_of
 
 
 class SeparablePasses:
@@ -122,11 +120,7 @@ class SeparablePasses:
             footprints.ahead(tables, problem, self.blocking, tile_count),
             places[3],
         )
-        pack, rank = packer(self.panels, self.available), self.rank
-
-        def prepare(weight: Array, bias: Array) -> Array:
-            return pack(low_rank.factors(weight, rank), bias)
-
         work = jobs.Work(task, details, tables, self.blocking, places[3] + STREAMS_BYTES)
         name = f"{self.name}, in {self.dtype}"
-        return jobs.schedule(problem, name, work, (self.panels, rank), prepare)
+        packing = Packing(self.panels, rank=self.rank)
+        return jobs.schedule(problem, name, work, (self.panels, self.rank), packing)

@@ -1,13 +1,16 @@
-"""Turn a planned job into a schedule."""
+"""What a CPU planner hands back, and how that becomes a function of the buffers."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ...kernels.cpu.engine import launch, target
+from ...kernels.cpu.engine import launch
 from ...kernels.cpu.engine.blocks import Extent
+from ...kernels.cpu.engine.interrupts import lookout
+from ...kernels.cpu.engine.launch import Job, Place
 from ...kernels.cpu.engine.records import Tables
-from ...problem.convolution import Problem
-from ...program.schedule import Schedule
+from ...kernels.ir.layout import Address, Routine
+from ...program.executable import Buffers
+from ...program.steps import Operand, Step
 from . import threads
 from .blocking import Blocking
 
@@ -15,11 +18,38 @@ _LONG_TASK_CYCLES = 3_000_000  # far below what delays Ctrl-C, since subnormals 
 
 
 class Work(NamedTuple):
-    task: int  # the address of a routine of `launch.Task`
+    """A job, short of its operands."""
+
+    task: Routine  # of a `launch.Task`
     details: Any  # the record that it reads
     tables: Tables  # what that record points into
     blocking: Blocking
     scratch_bytes: int = 0  # for each thread
+
+
+class Launch(NamedTuple):
+    work: Work
+    operands: tuple[Operand, ...]  # in the order in which the task's routine names them
+    notes: dict[str, str] | None = None  # for a printed plan
+
+
+class Script(NamedTuple):
+    """Launches with Python between them.
+
+    `function` gets a callable that runs each launch, and then each of `arrays` as NumPy's.
+    """
+
+    function: Callable[..., None]
+    launches: Sequence[Launch]
+    arrays: tuple[Operand, ...]
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*self.arrays, *(each for launch in self.launches for each in launch.operands)]
+
+
+Planned = Iterable[Launch | Script | Step]
+Planner = Callable[[Step, int], Planned]  # of a step and the threads that it may use
 
 
 def spread(tasks: int, cycles: float, available: int) -> Blocking:
@@ -28,34 +58,40 @@ def spread(tasks: int, cycles: float, available: int) -> Blocking:
     return Blocking(Extent(1, 1, 1, 1, 1), tasks, workers, cycles / workers)
 
 
-def launcher(work: Work) -> tuple[Callable[[Any, Any, Any], None], launch.Job, int]:
-    """`run(x, weights, out)`, its job and the job's address. They need `work.tables` alive."""
-    details, (_, tasks, workers, cycles) = work.tables.add(work.details), work.blocking
-    has_long_tasks = cycles * workers > tasks * _LONG_TASK_CYCLES
-    job = launch.make_job(work.task, details, tasks, work.scratch_bytes, has_long_tasks)
-    address = work.tables.add(job)
-    return threads.launcher(job, address, workers), job, address
+class Launcher(NamedTuple):
+    run: Callable[[Buffers], None]
+    job: Address
 
 
-def schedule(
-    problem: Problem,
-    algorithm: str,
-    work: Work,
-    preparation: Hashable = None,
-    prepare: Callable[..., Any] = lambda *_: None,
-) -> Schedule:
-    (run, job, address), workers = launcher(work), work.blocking.threads
-    return Schedule(
-        problem,
-        f"cpu ({target.NAME})",
-        algorithm,
-        workers,
-        job.tasks,
-        workers * job.pitch,
-        preparation,
-        prepare,
-        run,
-        address,
-        work.tables,
-        cycles=work.blocking.cycles,
+def launcher(work: Work, places: Sequence[Place]) -> Launcher:
+    tables, (_, tasks, workers, cycles) = Tables(), work.blocking[:4]
+    tables.keep(work.tables)
+    job = Job(
+        worker=launch.worker(),
+        task=work.task,
+        details=tables.add(work.details),
+        tasks=tasks,
+        places=tables.add(places),
+        operand_count=len(places),
+        header_bytes=launch.header_bytes(len(places)),
+        pitch=launch.pitch(work.scratch_bytes),
+        has_long_tasks=cycles * workers > tasks * _LONG_TASK_CYCLES,
+        lookout=lookout(),
     )
+    address = tables.add(job)
+    run = threads.launcher(job, address, workers)
+    vars(run)["tables"] = tables  # which must last as long as it does
+    return Launcher(run, address)
+
+
+class Schedule(NamedTuple):
+    """How one algorithm does a convolution."""
+
+    algorithm: str
+    work: Work
+    key: Hashable  # equal for schedules that can share packed weights
+    packing: Any
+
+
+def schedule(problem: Any, algorithm: str, work: Work, key: Hashable, packing: Any) -> Schedule:
+    return Schedule(algorithm, work, key, packing)

@@ -1,24 +1,30 @@
-"""The job that packs weights into panels."""
+"""Pack a convolution's weights into the panels that its tiles read."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...kernels.cpu.engine import pack
+from ...kernels.cpu.engine.gather import Places, gather
+from ...kernels.cpu.engine.launch import Place
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.target import VECTOR_BYTES
 from ...kernels.rules.axes import Axes
-from ...problem import weights
-from ...problem.arrays import Array
+from ...problem import low_rank, weights
+from ...problem.arrays import Array, Spec, c_strides
 from ...problem.convolution import Problem
 from ...problem.dtypes import DType
 from ...problem.geometry import ceil_div, round_up
-from ...program.schedule import Schedule
+from ...problem.weights import real_bias, real_weight
+from ...program.convolution import TapSubset
+from ...program.steps import Operand, Prepared, Step
 from . import jobs
-from .staging import copier, spread_out
+from .staging import copier, formats, spread_out
 
+_WORD = np.dtype(np.int64)
 _TASK_BYTES = 32 << 10
 
 
@@ -64,80 +70,135 @@ def interleaved_panel(problem: Problem, flags_nonfinite: bool = False) -> Panels
     )
 
 
-@functools.lru_cache(256)
-def packer(
-    panels: Panels, available: int, spare_bytes: int = 0, source: pack.Source | None = None
-) -> Callable[[Array, Array], Array]:
-    """`pack(weight, bias)`, which returns the packed weights with `spare_bytes` after them."""
-    size, tables = panels.packed.itemsize, Tables()
-    group_block = ceil_div(_TASK_BYTES, panels.panel_bytes)
-    stride = panels.weight_stride
-    dense = Axes(panels.outputs * stride, 0, panels.source.itemsize, stride)
-    details = pack.Packing(
-        *panels[:4],
-        source or pack.Source(1, dense, False),
-        panels.bias_stride,
-        group_block,
-        copier(panels.source, panels.packed),
-        panels.flags_nonfinite,
+class Packing(NamedTuple):
+    """How an algorithm wants its weights."""
+
+    panels: Panels
+    spare_bytes: int = 0  # after the panels
+    transform: jobs.Work | None = None  # fills those from the panels
+    rank: int = 0  # if not 0, the panels hold so many terms of `low_rank.factors`
+
+
+def packer(panels: Panels, available: int) -> Packing:
+    copier(panels.source, panels.packed), pack.pack(panels.packed.itemsize)
+    return Packing(panels)
+
+
+def preparer(panels: Panels, available: int, spare_bytes: int, work: jobs.Work) -> Packing:
+    return Packing(panels, spare_bytes, work)
+
+
+class _Offsets(NamedTuple):
+    """A weight's value lies at `outputs[o] + c * input_stride + taps[t]`, in bytes."""
+
+    dtype: DType
+    outputs: NDArray[np.int64]  # over all groups
+    input_stride: int
+    taps: NDArray[np.int64]
+
+
+def _offsets(problem: Problem, weight: Spec, subset: TapSubset | None) -> _Offsets:
+    strides = weight.strides or c_strides(weight.shape, weight.dtype.itemsize)
+    *_, row_stride, column_stride = strides
+    channels = np.arange(problem.groups * problem.outputs)
+    if subset is None:
+        order = slice(None, None, -1 if problem.options.flip else 1)
+        rows, columns = (range(taps)[order] for taps in weight.shape[-2:])
+        output_stride, input_stride = (0, 0, *strides)[-4:-2]
+        outputs = channels * output_stride
+    else:
+        rows, columns, shifts = subset
+        group_stride, output_stride, input_stride = subset.view(weight, problem.groups)[2][:3]
+        group, output = np.divmod(
+            channels[: len(channels) // len(shifts)], problem.outputs // len(shifts)
+        )
+        firsts = group * group_stride + output * output_stride
+        outputs = np.add.outer(firsts, np.dot(shifts, (row_stride, column_stride))).ravel()
+    taps = np.add.outer(np.multiply(rows, row_stride), np.multiply(columns, column_stride))
+    return _Offsets(weight.dtype, outputs, input_stride, taps.ravel())
+
+
+def _spacing(offsets: NDArray[np.int64]) -> int | None:
+    """The distance between neighbours along the last axis, if that is always the same."""
+    steps = np.diff(offsets).ravel()
+    step = int(steps[0]) if steps.size else 0
+    return step if (steps == step).all() else None
+
+
+def _source(tables: Tables, panels: Panels, offsets: _Offsets) -> pack.Source:
+    """Evenly spaced values move as whole vectors, up to 40% sooner. Others are gathered."""
+    dtype, outputs, input_stride, taps = offsets
+    inputs, by_group = panels.taps // len(taps), outputs.reshape(panels.groups, -1)
+    group, output, tap = map(_spacing, (by_group[:, 0], by_group, taps))
+    if group is not None and output is not None and tap is not None and dtype == panels.source:
+        strides = Axes(group, input_stride * (inputs > 1), abs(tap), output)
+        if min(filter(None, map(abs, strides)), default=0) <= dtype.itemsize:
+            return pack.Source(outputs[0] + taps.min(), inputs, strides, tap < 0)
+    places = Places(
+        outputs=tables.add(outputs),
+        group_outputs=panels.outputs,
+        inputs=inputs,
+        input_stride=input_stride,
+        taps=tables.add(taps),
+        area=len(taps),
+        is_contiguous=output == dtype.itemsize,
+    )
+    routine = gather(*formats(dtype, panels.source, panels.packed))
+    return pack.Source(gather=routine, places=tables.add(places))
+
+
+def _pack_job(panels: Panels, offsets: _Offsets, available: int) -> jobs.Work:
+    tables, group_block = Tables(), ceil_div(_TASK_BYTES, panels.panel_bytes)
+    details = pack.Pack(
+        groups=panels.groups,
+        outputs=panels.outputs,
+        taps=panels.taps,
+        width=panels.width,
+        source=_source(tables, panels, offsets),
+        bias_stride=panels.bias_stride,
+        group_block=group_block,
+        convert=copier(panels.source, panels.packed),
+        flags_nonfinite=panels.flags_nonfinite,
     )
     tasks = ceil_div(panels.groups, group_block) * ceil_div(panels.outputs, panels.width)
-    total = pack.HEADER_BYTES + panels.groups * panels.group_bytes
-    work = jobs.Work(pack.pack(size), details, tables, jobs.spread(tasks, total / 12, available))
-    run, *_ = jobs.launcher(work)
-    margin, int64 = panels.margin_bytes // 8, np.dtype(np.int64)
-    words = ceil_div(total + spare_bytes, 8) + 2 * margin
+    blocking = jobs.spread(tasks, panels.groups * panels.group_bytes / 12, available)
+    return jobs.Work(pack.pack(panels.packed.itemsize), details, tables, blocking)
 
-    def prepare(weight: Array, bias: Array, _keep_alive: Tables = tables) -> Array:
-        packed = np.empty(words, int64)[margin:]
+
+def packed_weights(step: Step, key: Hashable, packing: Packing, available: int) -> Operand:
+    """The operand that takes the place of a convolution's weight and bias."""
+    problem, subset, (panels, spare_bytes, transform, rank) = step.problem, step.details, packing
+    sources = tuple(operand.buffer for operand in step.operands[1:-1])
+    weight, types = sources[0].spec, problem.types
+    # NumPy converts a whole weight, since a kernel for its type would take long to compile.
+    by_numpy = types.is_complex or rank or (weight.dtype != types.precision and not subset)
+    if by_numpy:
+        kernel = (1, panels.taps) if rank else (problem.rows.taps, problem.columns.taps)
+        is_shared = not panels.weight_stride
+        shape = kernel if is_shared else (problem.groups * problem.outputs, problem.inputs, *kernel)
+        weight = Spec(shape, types.precision)
+    unturned = replace(problem, options=problem.options._replace(flip=False))
+    offsets = _offsets(unturned if rank else problem, weight, None if by_numpy else subset)
+    fill = jobs.launcher(_pack_job(panels, offsets, available), [Place(n) for n in range(3)]).run
+    finish = transform and jobs.launcher(transform, [Place(0)]).run
+    phases = len(subset.shifts) if subset and problem.bias_per_channel else 1
+    margin = panels.margin_bytes // 8
+    words = ceil_div(pack.HEADER_BYTES + panels.groups * panels.group_bytes + spare_bytes, 8)
+
+    def make(weight: Array, bias: Array | None = None) -> Array:
+        if by_numpy:
+            weight = real_weight(problem, subset.of(weight, problem.groups) if subset else weight)
+        if rank:
+            weight = low_rank.factors(
+                weight[..., ::-1, ::-1] if problem.options.flip else weight, rank
+            )
+        if phases > 1 and bias is not None:
+            bias = bias.repeat(phases)
+        packed = np.empty(words + 2 * margin, _WORD)[margin:]
         packed[0] = 0
-        run(weight, bias, packed)
+        fill((weight, real_bias(problem, bias), packed))
+        if finish:
+            finish((packed,))
         return packed
 
-    prepare.reading = functools.partial(packer, panels, available, spare_bytes)  # type: ignore[attr-defined]
-    prepare.panels = panels  # type: ignore[attr-defined]
-    return prepare
-
-
-def view_packer(
-    schedule: Schedule, dtype: DType, shape: Sequence[int], strides: Sequence[int]
-) -> Callable[[Array, Array | None], Array] | None:
-    """`schedule.prepare` for a strided weight, read where it lies; None if it needs a copy first.
-
-    The axes are (groups, outputs, inputs, rows, columns). The array passed starts at the kernel's
-    lowest address.
-    """
-    problem, (_, outputs, inputs, rows, columns) = schedule.problem, shape
-    tap = strides[4] if columns > 1 else strides[3]
-    if (
-        not hasattr(schedule.prepare, "reading")
-        or not dtype == problem.types.precision == problem.types.rounded
-        or problem.shares_kernel
-        or problem.options.flip
-        or (rows > 1 and strides[3] != columns * tap)
-    ):
-        return None
-    output = strides[outputs > 1]  # a panel may hold depthwise groups as its outputs
-    source = pack.Source(inputs, Axes(strides[0], strides[2], abs(tap), output), tap < 0)
-    prepare = schedule.prepare.reading(source)
-    return lambda weight, bias: prepare(weight, weights.real_bias(problem, bias))
-
-
-def preparer(
-    panels: Panels,
-    available: int,
-    spare_bytes: int,
-    work: jobs.Work,
-    source: pack.Source | None = None,
-) -> Callable[[Array, Array], Array]:
-    """Like `packer`, and then `work` fills the spare bytes from the packed weights."""
-    packed, (run, *_) = packer(panels, available, spare_bytes, source), jobs.launcher(work)
-
-    def prepare(weight: Array, bias: Array) -> Array:
-        prepared = packed(weight, bias)
-        run(prepared, prepared, prepared)
-        return prepared
-
-    prepare.reading = functools.partial(preparer, panels, available, spare_bytes, work)  # type: ignore[attr-defined]
-    prepare.panels = panels  # type: ignore[attr-defined]
-    return prepare
+    return Operand(Prepared((key, subset, types.reads_complex, types.is_complex), sources, make))

@@ -13,9 +13,12 @@ from time import perf_counter
 from typing import Any
 
 import numba
+import numpy as np
 
 from ...kernels.cpu.engine import compiler, launch
+from ...kernels.cpu.engine.target import LINE_BYTES
 from ...problem.options import integer
+from ...program.executable import Buffers
 from . import forks
 
 
@@ -118,28 +121,26 @@ def worthwhile(cycles: float, available: int) -> int:
     return max(1, min(available, int(cycles / grain)))
 
 
-def launcher(job: launch.Job, address: int, threads: int) -> Callable[[Any, Any, Any], None]:
-    """`run(x, weights, out)` for the job stored at `address`."""
+def launcher(job: launch.Job, address: int, threads: int) -> Callable[[Buffers], None]:
+    """`run(buffers)` for the job stored at `address`."""
     serial = functools.partial(launch.serial(), address)
     if count == 1:
         return serial
     # Compiled even for a small job, so that a larger image later compiles nothing.
-    entry = launch.one_share() if layer() == "pool" else launch.parallel()
+    entry: Any = launch.for_pool() if layer() == "pool" else launch.parallel()
     if threads == 1:
         return serial
 
     stalls = 0  # in a row
 
-    def run(x: Any, weights: Any, out: Any) -> None:
+    def run(buffers: Buffers) -> None:
         nonlocal stalls
         used, start = min(threads, count), perf_counter()
         if used == 1 or (stalls > 1 and start < _paused_until) or _is_single.get():
-            serial(x, weights, out)
+            serial(buffers)
         elif layer() == "pool":
-            _run_on_pool(job, address, used, x, weights, out)
-        elif (
-            entry(address, used, count, x, weights, out) and perf_counter() > start + _STALL_SECONDS
-        ):
+            _run_on_pool(job, address, used, buffers)
+        elif entry(address, used, count, buffers) and perf_counter() > start + _STALL_SECONDS:
             stalls += 1
             _pause(perf_counter() - start)
         else:
@@ -153,14 +154,17 @@ def _pause(stall: float) -> None:
     _paused_until = perf_counter() + min(_PAUSE_STALLS * stall, _LONGEST_PAUSE)
 
 
-def _run_on_pool(job: launch.Job, address: int, threads: int, *arrays: Any) -> None:
-    workspace, share = launch.pool_workspace(job, threads), launch.one_share()
+def _run_on_pool(job: launch.Job, address: int, threads: int, buffers: Buffers) -> None:
+    start, share = launch.for_pool()
+    workspace = np.empty(launch.workspace_bytes(job, threads), np.uint8)
+    workspace = workspace[-workspace.ctypes.data % LINE_BYTES :]
+    start(address, threads, workspace.ctypes.data, buffers)
     gates, is_over = [Lock() for _ in range(1, threads)], False
 
     def assist(thread: int, gate: Lock) -> None:
         with gate:
             if not is_over:  # or else no task is left, and the job itself may be gone
-                share(address, thread, threads, workspace, *arrays)
+                share(address, workspace.ctypes.data, thread, threads)
 
     def wait(stop: bool) -> None:
         """Until no helper writes, even if Ctrl-C comes meanwhile."""
@@ -178,7 +182,7 @@ def _run_on_pool(job: launch.Job, address: int, threads: int, *arrays: Any) -> N
         with contextlib.suppress(RuntimeError):  # no new threads while Python exits
             for helper in enumerate(gates, 1):
                 _pool().submit(assist, *helper)
-        share(address, 0, threads, workspace, *arrays)
+        share(address, workspace.ctypes.data, 0, threads)
         wait(stop=False)
     except BaseException:
         wait(stop=True)

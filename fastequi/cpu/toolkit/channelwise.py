@@ -1,8 +1,6 @@
 """What the plans of the toolkit's operations share."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,11 +10,10 @@ from ...problem.arrays import View
 from ...problem.convolution import Problem
 from ...problem.dtypes import DType, format_of
 from ...problem.geometry import Slide
-from ...program.schedule import Schedule
+from ...program.steps import Step
 from ..engine import jobs
 from ..engine.blocking import Blocking
-
-Planner = Callable[[str, Problem, int], Schedule]
+from ..engine.jobs import Planned, Planner
 
 
 def whole_of(shape: Axes) -> Extent:
@@ -32,18 +29,18 @@ def repeated(one: Blocking, times: int, available: int) -> Blocking:
 def by_parts(planner: Planner) -> Planner:
     """Extend a planner to complex arrays, whose real and imaginary parts it treats apart."""
 
-    def plan(operation: str, problem: Problem, available: int) -> Schedule:
+    def plan(step: Step, available: int) -> Planned:
+        problem, (x, *others, out) = step.problem, step.operands
         if problem.x.dtype.kind != "c":
-            return planner(operation, problem, available)
-        real, imaginary = (
-            planner(operation, _part_of(problem, part), available) for part in ("real", "imag")
+            yield from planner(step, available)
+            return
+        imaginary = (
+            x.at(problem.x.dtype.itemsize // 2),
+            *others,
+            out.at(problem.out.dtype.itemsize // 2),
         )
-
-        def run(x: Any, weights: Any, out: Any) -> None:
-            real.run(x.real, weights, out.real)
-            imaginary.run(x.imag, weights, out.imag)
-
-        return dataclasses.replace(real, problem=problem, run=run, job=0)
+        for part, operands in (("real", step.operands), ("imag", imaginary)):
+            yield from planner(Step(step.operation, _part_of(problem, part), operands), available)
 
     return plan
 
@@ -51,11 +48,9 @@ def by_parts(planner: Planner) -> Planner:
 def as_real(planner: Planner) -> Planner:
     """`by_parts`, but in one job where the parts can pass for neighbouring channels."""
 
-    def plan(operation: str, problem: Problem, available: int) -> Schedule:
-        paired = _paired(problem) if problem.x.dtype.kind == "c" else None
-        if paired is None:
-            return by_parts(planner)(operation, problem, available)
-        return dataclasses.replace(planner(operation, paired, available), problem=problem)
+    def plan(step: Step, available: int) -> Planned:
+        paired = _paired(step.problem) if step.problem.x.dtype.kind == "c" else None
+        return by_parts(planner)(step._replace(problem=paired or step.problem), available)
 
     return plan
 

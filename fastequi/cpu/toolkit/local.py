@@ -1,10 +1,7 @@
 """Plan a locally connected layer."""
 
-import dataclasses
 import math
 from typing import Any
-
-import numpy as np
 
 from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
@@ -12,24 +9,17 @@ from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.toolkit import local
-from ...kernels.rules import summation
 from ...kernels.rules.axes import Axes
-from ...kernels.rules.local import Filter
-from ...problem.convolution import Problem
+from ...kernels.rules.local import filter_of
 from ...problem.geometry import ceil_div
-from ...program.schedule import Schedule
+from ...program.steps import Step
 from ..engine import jobs, staging
 from ..engine.blocking import Cost, choose_blocks
 from .channelwise import repeated
 
 
-def filter_of(problem: Problem) -> Filter:
-    size = problem.rows.taps, problem.columns.taps
-    return Filter(problem.inputs, *size, *summation.partial_sum(*size))
-
-
-def locally_connected(operation: str, problem: Problem, available: int) -> Schedule:
-    """Its `run` takes the real weights and biases, each by output pixel and then by channel."""
+def locally_connected(step: Step, available: int) -> jobs.Planned:
+    problem = step.problem
     slides, types, sum_type = problem.slides, problem.types, problem.sum_type
     size, batch = sum_type.itemsize, problem.out.shape.images
     images = max(1, min(batch, target.lanes(size)))
@@ -59,7 +49,7 @@ def locally_connected(operation: str, problem: Problem, available: int) -> Sched
     lines, staged, sums, staged_bytes, sums_bytes = layout(one.block)
     details = local.Local(
         Grid(whole._replace(images=batch), one.block._replace(images=images)),
-        filter_of(problem),
+        filter_of(problem.inputs, problem.rows.taps, problem.columns.taps),
         *problem.options.stride,
         stage(),
         staging.staging(tables, problem.x, slides, lines, staged, types, sum_type),
@@ -72,9 +62,4 @@ def locally_connected(operation: str, problem: Problem, available: int) -> Sched
     task = local.locally_connected(types.precision.itemsize, size)
     blocking = repeated(one, vectors, available)
     work = jobs.Work(task, details, tables, blocking, staged_bytes + sums_bytes)
-    job = jobs.schedule(problem, operation, work)
-
-    def run(x: Any, arrays: Any, out: Any) -> None:
-        job.run(x, np.array([array.ctypes.data for array in arrays], np.int64), out)
-
-    return dataclasses.replace(job, run=run, job=0)
+    yield jobs.Launch(work, step.operands)

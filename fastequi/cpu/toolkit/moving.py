@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
 from ...problem.convolution import Problem
 from ...problem.geometry import ceil_div
-from ...program.schedule import Schedule
+from ...program.steps import Operand, Step, Temporary
 from ..engine import jobs, staging
 from ..engine.blocking import Blocking, Cost, choose_blocks
 from .channelwise import as_real, by_parts, repeated, whole_of
@@ -47,7 +46,8 @@ def _grid_blocks(coarse: View, weight: int, available: int) -> Blocking:
 
 
 @as_real
-def translation(operation: str, problem: Problem, available: int) -> Schedule:
+def translation(step: Step, available: int) -> jobs.Planned:
+    problem = step.problem
     out, slides, tables = problem.out, problem.slides, Tables()
     whole = whole_of(out.shape)
     blocking = _moving_blocks(out, whole, available)
@@ -60,12 +60,12 @@ def translation(operation: str, problem: Problem, available: int) -> Schedule:
         out.strides,
     )
     work = jobs.Work(move.shift(), details, tables, blocking)
-    return jobs.schedule(problem, operation, work)
+    yield jobs.Launch(work, step.operands)
 
 
-def sampling(operation: str, problem: Problem, available: int) -> Schedule:
-    """Plan "downsample" or "upsample", at the phases that `run` takes in place of weights."""
-    return dataclasses.replace(_sampling(operation, _as_words(problem), available), problem=problem)
+def sampling(step: Step, available: int) -> jobs.Planned:
+    """Plan "downsample" or "upsample"."""
+    return _sampling(step._replace(problem=_as_words(step.problem)), available)
 
 
 def _as_words(problem: Problem) -> Problem:
@@ -85,8 +85,9 @@ def _as_words(problem: Problem) -> Problem:
 
 
 @by_parts
-def _sampling(operation: str, problem: Problem, available: int) -> Schedule:
-    upward, stride, tables = operation == "upsample", problem.options.stride, Tables()
+def _sampling(step: Step, available: int) -> jobs.Planned:
+    problem = step.problem
+    upward, stride, tables = step.operation == "upsample", problem.options.stride, Tables()
     coarse, fine = (problem.x, problem.out) if upward else (problem.out, problem.x)
     blocking = _grid_blocks(coarse, math.prod(stride) if upward else 2, available)
     details = move.Sampling(
@@ -98,11 +99,12 @@ def _sampling(operation: str, problem: Problem, available: int) -> Schedule:
         staging.copier(problem.x.dtype, problem.out.dtype),
         tables.add([0]),
     )
-    return jobs.schedule(problem, operation, jobs.Work(move.sample(), details, tables, blocking))
+    yield jobs.Launch(jobs.Work(move.sample(), details, tables, blocking), step.operands)
 
 
-def clear_phases(operation: str, problem: Problem, available: int) -> Schedule:
-    """Its `run` writes the (images, 2) phases of largest norm, or `energy.UNDECIDED`."""
+def clear_phases(step: Step, available: int) -> jobs.Planned:
+    """Write the (images, 2) phases of largest norm, or `energy.UNDECIDED`."""
+    problem = step.problem
     x, work, stride = problem.x, problem.types.precision, problem.options.stride
     parts, grids = 1 + (x.dtype.kind == "c"), math.prod(stride)
     coarse = x._replace(shape=problem.out.shape, dtype=work)
@@ -120,11 +122,6 @@ def clear_phases(operation: str, problem: Problem, available: int) -> Schedule:
     scratch, tables = math.prod(blocking.block) * work.itemsize, Tables()
     summing = jobs.Work(energy.sum_squares(work.itemsize), details, tables, blocking, scratch)
     choosing = jobs.Work(energy.choose_phases(), details, tables, jobs.spread(1, 0, 1))
-    schedule, choose = jobs.schedule(problem, operation, summing), jobs.launcher(choosing)[0]
-
-    def run(x: Any, weights: Any, phases: Any) -> None:
-        sums = np.empty(blocking.tasks * grids)
-        schedule.run(x, weights, sums)
-        choose(sums, weights, phases)
-
-    return dataclasses.replace(schedule, run=run, job=0)
+    energies = Operand(Temporary((blocking.tasks, grids), np.dtype(np.float64)))
+    yield jobs.Launch(summing, (step.operands[0], energies))
+    yield jobs.Launch(choosing, (energies, step.operands[-1]))

@@ -1,6 +1,5 @@
 """Plan the reduction of whole planes."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -18,7 +17,7 @@ from ...problem.arrays import Array
 from ...problem.convolution import Problem
 from ...problem.dtypes import FLOAT32, FLOAT64, format_of
 from ...problem.geometry import ceil_div, round_up
-from ...program.schedule import Schedule
+from ...program.steps import Operand, Step, Temporary
 from ..engine import jobs, staging
 from ..engine.blocking import Blocking, Cost, choose_blocks
 from .channelwise import as_real, whole_of
@@ -32,12 +31,12 @@ _BANDED_CYCLES = 200_000  # the least work on a plane that repays merging its ba
 class PlaneJobs:
     """The "global max", "global average" or "global rms" of each plane, whole or in stages.
 
-    The stages take states of shape (bands, words, images, channels) in place of weights. With an
+    The stages take states of shape (bands, words, images, channels). With an
     `area`, `x` is one piece of planes that large.
     """
 
     def __init__(self, operation: str, problem: Problem, available: int, area: int = 0) -> None:
-        self._operation, self._problem = operation, problem
+        self._problem = problem
         x, out, work = problem.x, problem.out, problem.types.precision
         self._size, self._lanes = work.itemsize, fold_lanes(work.itemsize)
         _, channels, height, width = x.shape
@@ -141,7 +140,7 @@ class PlaneJobs:
             chunk if self._together == self._lanes else _LEAD_BYTES, -chunk, held <= L2_BYTES // 2
         )
 
-    def job(self, *names: str) -> Schedule:
+    def job(self, *names: str) -> jobs.Work:
         """The job that runs only the named `planes.Stages`."""
         stages = self._details.stages._asdict()
         chosen = planes.Stages(**{name: stages[name] * (name in names) for name in stages})
@@ -151,8 +150,7 @@ class PlaneJobs:
             chosen.estimate or chosen.peaks or chosen.sums
         ):  # only the first band's state, and no cell, is read
             blocking = jobs.spread(blocking.tasks // self.bands, 0, 1)
-        work = jobs.Work(task, details, Tables(), blocking, self._scratch)
-        return jobs.schedule(self._problem, self._operation, work)
+        return jobs.Work(task, details, Tables(), blocking, self._scratch)
 
 
 def _estimate_error(area: int, additions: int) -> int:
@@ -171,31 +169,43 @@ def merged(states: Array) -> Array:
     return total
 
 
-@as_real
-def whole_planes(operation: str, problem: Problem, available: int) -> Schedule:
-    stages = PlaneJobs(operation, problem, available)
-    if stages.bands == 1:
-        return stages.job("estimate", "settle", "peaks", "sums", "conclude")
-    estimate, settle, peaks, sums, conclude = (
-        stages.job(name, "exchange") for name in ("estimate", "settle", "peaks", "sums", "conclude")
-    )
-    shape = stages.bands, WORDS, *problem.out.shape[:2]
+def one_stage(step: Step, available: int) -> jobs.Planned:
+    """A stage of a mean over planes in several pieces. Its details are its name and their area."""
+    stage, area = step.details
+    work = PlaneJobs("global average", step.problem, 1, area).job(stage, "exchange")
+    yield jobs.Launch(work, step.operands)
 
-    def run(x: Any, _: Any, out: Any) -> None:
-        states = np.zeros(shape, np.int64)
+
+@as_real
+def whole_planes(step: Step, available: int) -> jobs.Planned:
+    stages, (x, out) = PlaneJobs(step.operation, step.problem, available), step.operands
+    names = "estimate", "settle", "peaks", "sums", "conclude"
+    if stages.bands == 1:
+        yield jobs.Launch(stages.job(*names), (x, out, out))  # which exchanges no states
+        return
+    shape = stages.bands, WORDS, *step.problem.out.shape[:2]
+    states = Operand(Temporary(shape, np.dtype(np.int64)))
+
+    def run(
+        estimate: Any, settle: Any, peaks: Any, sums: Any, conclude: Any, states: Any, out: Any
+    ) -> None:
+        states[...] = 0
         if stages.estimates:
-            estimate.run(x, states, out)
+            estimate()
             total, word = np.maximum.reduce(states), plane_estimate.SUM
             with np.errstate(invalid="ignore"):  # infinities of both signs
                 np.add.reduce(states[:, word].view(float), out=total[word].view(float))
-            settle.run(x, total, out)
+            states[0] = total
+            settle()
             if not np.isnan(out).any():
                 return
-            states[:] = total
-        peaks.run(x, states, out)
-        if operation != "global max":
+            states[1:] = states[0]
+        peaks()
+        if step.operation != "global max":
             states[:] = np.maximum.reduce(states)
-            sums.run(x, states, out)
-        conclude.run(x, merged(states), out)
+            sums()
+        states[0] = merged(states)
+        conclude()
 
-    return dataclasses.replace(peaks, run=run, job=0)
+    launches = [jobs.Launch(stages.job(name, "exchange"), (x, states, out)) for name in names]
+    yield jobs.Script(run, launches, (states, out))

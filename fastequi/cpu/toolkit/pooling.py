@@ -12,10 +12,9 @@ from ...kernels.cpu.toolkit import pool
 from ...kernels.cpu.toolkit.channelwise import fold_lanes
 from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
-from ...problem.convolution import Problem
 from ...problem.dtypes import format_of
 from ...problem.geometry import round_up
-from ...program.schedule import Schedule
+from ...program.steps import Step
 from ..engine import jobs, staging
 from ..engine.blocking import LONGEST_TASK, Cost, choose_blocks
 from .channelwise import whole_of
@@ -30,17 +29,18 @@ def _strides(shape: Axes, size: int, interleaved: bool) -> Axes:
     return staging.planar_strides(shape, size)
 
 
-def windows(operation: str, problem: Problem, available: int) -> Schedule:
+def windows(step: Step, available: int) -> jobs.Planned:
     """The "max" or "average" of each window."""
+    problem = step.problem
     x, out, types, slides = problem.x, problem.out, problem.types, problem.slides
     rows, columns = slides
     work, parts = types.precision, 1 + types.is_complex
     size, lanes = work.itemsize, fold_lanes(work.itemsize)
     interleaved, channels = x.is_interleaved, x.shape.channels * parts
-    # A vector takes every `step`th cell of a row, or every such pixel if several fit in it.
+    # A vector takes every `pace`th cell of a row, or every such pixel if several fit in it.
     group = channels if interleaved else 1
     is_stepped = 1 < columns.stride <= _LONGEST_STEP and 2 * group <= lanes
-    step, group = (columns.stride, group) if is_stepped else (1, 1)
+    pace, group = (columns.stride, group) if is_stepped else (1, 1)
 
     def is_ready(array: View) -> bool:
         fastest = array.strides.channels if interleaved else array.strides.columns
@@ -50,7 +50,7 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
     reads_x, writes_out = is_ready(x) and parts == 1, is_ready(out)
     is_padded = any(slide.before + slide.after for slide in slides)
     # A tap costs a load for each cell that it steps over, unless channels fill the lanes.
-    gather = step if is_stepped or interleaved or columns.stride == 1 else lanes
+    gather = pace if is_stepped or interleaved or columns.stride == 1 else lanes
     one_pass, two_passes = problem.area * gather, (rows.taps + 3) * columns.stride
     two_passes += columns.taps * gather
     by_column = two_passes < one_pass
@@ -63,8 +63,8 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
         shapes = [wide._replace(rows=lines[0].cells), wide, result]
         strides = [_strides(shape, size, interleaved) for shape in shapes]
         ends = [LINE_BYTES]
-        for used, step in zip(uses, strides, strict=True):
-            ends.append(ends[-1] + used * round_up(block.images * step.images, LINE_BYTES))
+        for used, stride in zip(uses, strides, strict=True):
+            ends.append(ends[-1] + used * round_up(block.images * stride.images, LINE_BYTES))
         return lines, shapes, strides, ends[1:]
 
     def cost(block: Extent) -> Cost:
@@ -79,7 +79,7 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
     longest = math.inf if any(uses[:2]) else LONGEST_TASK  # otherwise scratch bounds a block
     blocking, tables = choose_blocks(whole, grain, cost, available, longest=longest), Tables()
     lines, _, (staged, by_columns, results), ends = layout(blocking.block)
-    form, averages = format_of(work), operation == "average"
+    form, averages = format_of(work), step.operation == "average"
     is_slow = (max(rows.taps, columns.taps) if by_column else problem.area) > _MANY_TAPS
     details = pool.Pooling(
         Grid(whole, blocking.block),
@@ -91,7 +91,7 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
         staging.staging(tables, x, slides, lines, staged, types, work),
         staged,
         pool.fold(form, averages, 1, 1, is_slow) if by_column else 0,
-        pool.fold(form, averages, step, group, is_slow),
+        pool.fold(form, averages, pace, group, is_slow),
         group > 1,
         ends[0] * by_column,
         by_columns,
@@ -101,4 +101,4 @@ def windows(operation: str, problem: Problem, available: int) -> Schedule:
         staging.finishing(tables, out, results, types, problem.options, work),
     )
     job = jobs.Work(pool.pool(), details, tables, blocking, ends[-1])
-    return jobs.schedule(problem, operation, job)
+    yield jobs.Launch(job, step.operands)

@@ -4,58 +4,90 @@ Apart, phases store every other value of a row, and each stages the input again 
 In a buffer their planes are dense, and those with equally many taps are one convolution's channels.
 """
 
-import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...dispatch import cpu_cycles
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.target import L2_BYTES, LAST_CACHE_BYTES, VECTOR_BYTES
+from ...kernels.cpu.engine.target import L2_BYTES, LAST_CACHE_BYTES, LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.transposed.interleave import MOST_ZIPPED, Interleave, interleave
 from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
 from ...problem.geometry import ceil_div
-from ...program.phases import Weave, families
-from ...program.steps import Piece, Taps
+from ...program.convolution import TapSubset
+from ...program.phases import families
+from ...program.schedule import Declined
+from ...program.steps import Operand, Step, Temporary
+from ..convolution import Convolutions
 from ..engine import jobs, staging
+from .apart import PREPARING_CYCLES, in_lockstep
 
 _TASK_VALUES = 8192
-_PREPARING_CYCLES = 5000  # in Python, for each piece of each call that brings its weight
 _LAUNCH_CYCLES = 4000
-_SCATTERING_CYCLES = 1.2  # to store one value apart from its neighbours
 
 
-class Merged(NamedTuple):
-    pieces: list[Piece]  # their offsets are in the buffer
-    buffer: View
-    starts: np.ndarray  # the offset of each (channel, phase of the row, phase of the column)
+class BufferedPhases:
+    name = "phases as channels of a buffer"
 
-    @property
-    def buffer_bytes(self) -> int:
-        return self.buffer.shape.images * self.buffer.strides.images + VECTOR_BYTES
+    def __init__(self, step: Step, available: int) -> None:
+        (rows, columns, stride), problem, out = step.details, step.problem, step.problem.out
+        phases = len(rows) * len(columns)
+        if phases == 1 or phases < math.prod(map(min, stride, out.shape[2:])):
+            raise Declined("there is one phase, or some have no taps")
+        if out.dtype.itemsize > 8 or not _has_dense_rows(out):
+            raise Declined("the result's rows are not dense, or its values are too wide")
+        self._step, self._available = step, available
+        self._families = families(rows), families(columns)
+        sides = [max(family.slide.outputs for family in axis) for axis in self._families]
+        shape = Axes(out.shape.images, out.shape.channels * phases, *sides)
+        self._strides = staging.planar_strides(shape, out.dtype.itemsize)
+        size = shape.images * self._strides.images + VECTOR_BYTES + LINE_BYTES
+        self._buffer = Operand(Temporary((size,), np.dtype(np.uint8), LINE_BYTES))
+        # The offset in the buffer of each (channel, phase of the row, phase of the column).
+        self._starts = np.empty((out.shape.channels, len(rows), len(columns)), int)
+        steps = list(self._steps())
+        self._convolutions = Convolutions(steps, available)
+        self.cycles = (
+            self._convolutions.cycles
+            + len(steps) * PREPARING_CYCLES * (not problem.reuses_weights)
+            + math.prod(out.shape) * _interleaving_cycles(out) / available
+            + _LAUNCH_CYCLES
+        )
 
+    def _steps(self) -> Iterator[Step]:
+        """One convolution for each family of rows and of columns, on planes of its own."""
+        problem, strides, first = self._step.problem, self._strides, 0
+        images, channels, _, _ = problem.out.shape
+        for down, along in itertools.product(*self._families):
+            members = list(itertools.product(down.phases, along.phases))
+            planes = Axes(images, channels * len(members), down.slide.outputs, along.slide.outputs)
+            part = replace(
+                problem,
+                out=View(planes, strides, problem.out.dtype),
+                out_shape=planes,
+                slides=(down.slide, along.slide),
+                shares_kernel=problem.shares_kernel and len(members) == 1,
+            )
+            shifts = tuple(itertools.product(down.tap_shifts, along.tap_shifts))
+            taps = TapSubset(down.phases[0].taps, along.phases[0].taps, shifts)
+            yield Step(
+                "convolution", part, (*self._step.operands[:-1], self._buffer.at(first)), taps
+            )
+            own = first + np.arange(planes.channels).reshape(-1, len(members)) * strides.channels
+            for index, (row, column) in enumerate(members):
+                corner = down.lead(row) * strides.rows + along.lead(column) * strides.columns
+                self._starts[:, row.first, column.first] = own[:, index] + corner
+            first += planes.channels * strides.channels
 
-def merged(weave: Weave, apart: list[Piece], available: int) -> Merged | None:
-    """None if the phases are quicker `apart`."""
-    problem, out = weave.problem, weave.problem.out
-    if len(apart) == 1 or out.dtype.itemsize > 8 or not _has_dense_rows(out):
-        return None
-    cycles = functools.cache(lambda part: cpu_cycles(part, available))
-    preparing = 0 if problem.reuses_weights else _PREPARING_CYCLES
-
-    def cost(pieces: list[Piece], value_cycles: float) -> float:
-        moving = math.prod(out.shape) * value_cycles / available
-        return moving + sum(cycles(piece.problem) + preparing for piece in pieces)
-
-    plan = _buffered(weave, apart[0].has_bias)
-    scatters = len(weave.columns) > 1 and not out.is_interleaved
-    together = cost(plan.pieces, _interleaving_cycles(out)) + _LAUNCH_CYCLES
-    return plan if together < cost(apart, _SCATTERING_CYCLES * scatters) else None
+    def launches(self) -> Iterator[jobs.Launch]:
+        yield in_lockstep(self._convolutions.launches())
+        work = _interleaving(self._starts, self._strides, self._step.problem.out, self._available)
+        yield jobs.Launch(work, (self._buffer, self._step.operands[-1]))
 
 
 def _has_dense_rows(out: View) -> bool:
@@ -72,45 +104,9 @@ def _interleaving_cycles(out: View) -> float:
     return out.dtype.itemsize * byte_cycles * (2 if out.is_interleaved else 1)
 
 
-def _buffered(weave: Weave, has_bias: bool) -> Merged:
-    """One convolution for each family of rows and of columns, on planes of its own."""
-    problem, rows, columns = weave.problem, families(weave.rows), families(weave.columns)
-    out, size = problem.out, problem.out.dtype.itemsize
-    phases = len(weave.rows), len(weave.columns)
-    sides = [max(family.slide.outputs for family in axis) for axis in (rows, columns)]
-    shape = Axes(out.shape.images, out.shape.channels * math.prod(phases), *sides)
-    strides = staging.planar_strides(shape, size)
-    starts, pieces, first = np.empty((out.shape.channels, *phases), int), [], 0
-    for down, along in itertools.product(rows, columns):
-        members = list(itertools.product(down.phases, along.phases))
-        planes = Axes(
-            shape.images, out.shape.channels * len(members), down.slide.outputs, along.slide.outputs
-        )
-        part = replace(
-            problem,
-            out=View(planes, strides, out.dtype),
-            out_shape=planes,
-            slides=(down.slide, along.slide),
-            shares_kernel=problem.shares_kernel and len(members) == 1,
-        )
-        taps = Taps(
-            down.phases[0].taps,
-            along.phases[0].taps,
-            tuple(itertools.product(down.tap_shifts, along.tap_shifts)),
-        )
-        pieces.append(Piece(part, taps, has_bias, first))
-        own = first + np.arange(planes.channels).reshape(-1, len(members)) * strides.channels
-        for index, (row, column) in enumerate(members):
-            corner = down.lead(row) * strides.rows + along.lead(column) * strides.columns
-            starts[:, row.first, column.first] = own[:, index] + corner
-        first += planes.channels * strides.channels
-    return Merged(pieces, View(shape, strides, out.dtype), starts)
-
-
-def interleaving(plan: Merged, out: View, available: int) -> jobs.Work:
+def _interleaving(starts: Any, buffer: Axes, out: View, available: int) -> jobs.Work:
     """From the buffer to `out`. With channels last, a row's channels take turns too."""
     tables, (images, planes, rows, length) = Tables(), out.shape
-    starts = plan.starts
     if out.is_interleaved:
         starts = starts.transpose(1, 2, 0).reshape(1, starts.shape[1], -1)
         planes, length = 1, length * planes
@@ -121,7 +117,13 @@ def interleaving(plan: Merged, out: View, available: int) -> jobs.Work:
         Extent(1, images, planes, rows, 1), Extent(1, ceil_div(deep, planes), deep, tall, 1)
     )
     details = Interleave(
-        grid, tables.add(starts), streams, row_phases, plan.buffer.strides, out.strides, length
+        grid=grid,
+        starts=tables.add(starts),
+        streams=streams,
+        row_phases=row_phases,
+        buffer=buffer,
+        out=out.strides,
+        length=length,
     )
     cycles = math.prod(out.shape) * _interleaving_cycles(out)
     blocking = jobs.spread(math.prod(map(ceil_div, *grid)), cycles, available)

@@ -1,38 +1,55 @@
 """Plan the kernel that makes all phases of a strided, depthwise transposed convolution at once."""
 
+from collections.abc import Iterator
+
 from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, VECTOR_BYTES
-from ...kernels.cpu.transposed.depthwise import STRIP_ROWS, Phases, Woven, woven
+from ...kernels.cpu.transposed.depthwise import STRIP_ROWS, Depthwise, Reads, all_phases
 from ...kernels.cpu.transposed.interleave import MOST_ZIPPED
 from ...kernels.rules.axes import Axes
-from ...problem.geometry import Slide
-from ...program.phases import Phase, Weave
-from ...program.schedule import Schedule
-from ...program.steps import window
+from ...problem.convolution import Problem
+from ...problem.geometry import Slide, window
+from ...program.convolution import TapSubset
+from ...program.phases import Phase, Phases
+from ...program.schedule import Declined
+from ...program.steps import Step
 from ..engine import jobs, staging
 from ..engine.blocking import Cost, choose_blocks
-from ..engine.packing import packer, panels_of
+from ..engine.packing import Packing, packed_weights, panels_of
 
 _LARGEST_AREA = 64  # the kernel is unrolled
 
 
-def can_weave(weave: Weave) -> bool:
-    problem, types = weave.problem, weave.problem.types
-    return (
-        problem.inputs == problem.outputs == 1
-        and problem.area <= _LARGEST_AREA
-        and len(weave.rows) == problem.rows.stride
-        and 1 < len(weave.columns) == problem.columns.stride <= MOST_ZIPPED
-        and problem.out.dtype == types.rounded == types.precision
-        and problem.out.strides.columns == types.precision.itemsize
-    )
+class DepthwisePhases:
+    name = "depthwise phases in registers"
+    cycles = 0  # nothing else comes near, where it applies
+
+    def __init__(self, step: Step, available: int) -> None:
+        problem, (rows, columns, stride) = step.problem, step.details
+        if problem.inputs > 1 or problem.outputs > 1 or problem.area > _LARGEST_AREA:
+            raise Declined("not depthwise, or the kernel is too large to unroll")
+        if (len(rows), len(columns)) != stride or not 1 < stride[1] <= MOST_ZIPPED:
+            raise Declined("some phases have no taps, or too many share a row")
+        if problem.converts_sums or problem.out.strides.columns != problem.out.dtype.itemsize:
+            raise Declined("the result needs a conversion, or its rows are not dense")
+        self._step, self._available = step, available
+
+    def launches(self) -> Iterator[jobs.Launch]:
+        step, problem = self._step, self._step.problem
+        as_stored = step._replace(
+            details=TapSubset(range(problem.rows.taps), range(problem.columns.taps))
+        )
+        panels = panels_of(problem, 1)
+        packed = packed_weights(as_stored, panels, Packing(panels), self._available)
+        y, *_, out = step.operands
+        yield jobs.Launch(_work(problem, step.details, self._available), (y, packed, out))
 
 
-def _joined(phases: list[Phase]) -> tuple[Slide, Phases]:
+def _joined(phases: list[Phase]) -> tuple[Slide, Reads]:
     """One window over y that holds every phase's, and what each phase reads of it."""
     phases = sorted(phases, key=lambda phase: phase.first)
     before, first = max(phase.slide.before for phase in phases), phases[0].slide
@@ -44,10 +61,9 @@ def _joined(phases: list[Phase]) -> tuple[Slide, Phases]:
     return window(first.size, -before, first.outputs, span, mode=first.mode), reads
 
 
-def woven_schedule(weave: Weave, available: int) -> Schedule:
-    """It takes the whole kernel as it is stored."""
-    problem, tables, dtype = weave.problem, Tables(), weave.problem.types.precision
-    (rows, down), (columns, along) = _joined(weave.rows), _joined(weave.columns)
+def _work(problem: Problem, phases: Phases, available: int) -> jobs.Work:
+    tables, dtype = Tables(), problem.types.precision
+    (rows, down), (columns, along) = _joined(phases.rows), _joined(phases.columns)
     size, lanes = dtype.itemsize, target.lanes(dtype.itemsize)
 
     def layout(block: Extent) -> tuple[tuple[staging.Line, staging.Line], Axes, int]:
@@ -68,16 +84,19 @@ def woven_schedule(weave: Weave, available: int) -> Schedule:
     whole = Extent(1, *problem.out.shape[:2], rows.outputs, columns.outputs)
     blocking = choose_blocks(whole, Extent(1, 1, 1, STRIP_ROWS, 16 * lanes), cost, available)
     lines, staged, scratch_bytes = layout(blocking.block)
-    details = Woven(
-        Grid(whole, blocking.block),
-        stage(),
-        staging.staging(tables, problem.x, (rows, columns), lines, staged, problem.types, dtype),
-        staged,
-        problem.out.strides,
-        *problem.out.shape[2:],
-        finish(),
-        staging.finishing(tables, problem.out, None, problem.types, problem.options, dtype),
+    details = Depthwise(
+        grid=Grid(whole, blocking.block),
+        stage=stage(),
+        staging=staging.staging(
+            tables, problem.x, (rows, columns), lines, staged, problem.types, dtype
+        ),
+        staged=staged,
+        out=problem.out.strides,
+        rows=problem.out.shape.rows,
+        columns=problem.out.shape.columns,
+        finish=finish(),
+        finishing=staging.finishing(
+            tables, problem.out, None, problem.types, problem.options, dtype
+        ),
     )
-    work = jobs.Work(woven(size, down, along), details, tables, blocking, scratch_bytes)
-    panels = panels_of(problem, 1)
-    return jobs.schedule(problem, "woven phases", work, panels, packer(panels, available))
+    return jobs.Work(all_phases(size, down, along), details, tables, blocking, scratch_bytes)

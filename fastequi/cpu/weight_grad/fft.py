@@ -18,10 +18,12 @@ from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.dtypes import FLOAT32, FLOAT64
 from ...problem.geometry import ceil_div, round_up
+from ...program.reduction import adding_splits
+from ...program.steps import Step
 from ..conv import transforms
 from ..conv.fft import tile_sides
 from ..engine import jobs, staging
-from .splits import Sums, grad_staging, results
+from .splits import Splits, grad_staging, results
 from .tilings import direct_sums
 
 _SIZE = FLOAT64.itemsize
@@ -29,15 +31,31 @@ _CELL_CYCLES = 8  # to stage, transform and multiply one cell of both tiles, in 
 _MOST_SPLITS = 16
 
 
-def weight_sums(problem: Problem, available: int) -> Sums:
-    """`problem.out` stands for the output's gradient. The thread count decides nothing here."""
+def weight_gradient(step: Step, available: int) -> jobs.Planned:
+    (splits, direct), by_fft = _weight_sums(step.problem, available)
+    sums, adding = adding_splits(step, splits)
+    operands = *step.operands[:2], sums
+    if by_fft is None:
+        return [jobs.Launch(direct, operands), *adding]
+    launches = [jobs.Launch(work, operands) for work in (by_fft, direct)]
+    return [jobs.Script(_fft_or_else_direct, launches, (sums,)), *adding]
+
+
+def _fft_or_else_direct(by_fft: Any, direct: Any, sums: Any) -> None:
+    by_fft()
+    if np.isnan(sums).any():
+        direct()
+
+
+def _weight_sums(problem: Problem, available: int) -> tuple[Splits, jobs.Work | None]:
+    """The direct sums, and an FFT to try first. The thread count decides nothing here."""
     rows, columns, lanes = problem.rows, problem.columns, target.lanes(_SIZE)
     if not (
         (problem.types.precision, problem.sum_type) == (FLOAT32, FLOAT64)
         and problem.options.stride == problem.options.dilation == (1, 1)
         and not problem.types.is_complex
     ):
-        return direct_sums(problem, available)
+        return direct_sums(problem, available), None
 
     def cycles(sides: Any) -> float:
         cells, chunks = sides[0].cells * sides[1].cells, sides[0].blocks * sides[1].blocks
@@ -51,21 +69,14 @@ def weight_sums(problem: Problem, available: int) -> Sums:
     )
     pixels = Extent(1, problem.x.shape.images, 1, rows.outputs, columns.outputs)
     if best is None or cycles(best) > math.prod(pixels) * problem.area / (4 * lanes):
-        return direct_sums(problem, available)
+        return direct_sums(problem, available), None
     chunks = Grid(pixels, Extent(1, 1, 1, best[0].outputs, best[1].outputs))
     count = math.prod(map(ceil_div, *chunks))
     # Each split costs an inverse transform.
     direct = direct_sums(problem, available, min(count, _MOST_SPLITS, max(2, count // 8)))
     work = _work(problem, chunks, (best[0].cells // 2, best[1].cells), direct.splits)
     blocking = jobs.spread(work.blocking.tasks, cycles(best) * problem.groups, available)
-    by_fft, *_ = jobs.launcher(work._replace(blocking=blocking))
-
-    def run(x: Any, grad_output: Any, sums: Any) -> None:
-        by_fft(x, grad_output, sums)
-        if np.isnan(sums.reshape(-1).view(FLOAT32)).any():
-            direct.run(x, grad_output, sums)
-
-    return Sums(direct.splits, run, work.tables)
+    return direct, work._replace(blocking=blocking)
 
 
 def _work(problem: Problem, chunks: Grid, points: tuple[int, int], splits: int) -> jobs.Work:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,8 @@ from ...kernels.rules.axes import Axes
 from ...problem.arrays import View, c_strides
 from ...problem.convolution import Problem
 from ...problem.dtypes import DType
-from ...problem.geometry import ceil_div, round_up
-from ...program.steps import pointwise, real_shape
+from ...problem.geometry import ceil_div, pointwise, round_up
+from ...problem.gradients import real_shape
 from ..engine import jobs, staging, threads
 from ..engine.blocking import Blocking, finish_time
 
@@ -31,10 +31,9 @@ def evenly(total: int, most: int, unit: int = 1) -> int:
     return min(total, round_up(ceil_div(total, ceil_div(total, max(most, 1))), unit))
 
 
-class Sums(NamedTuple):
+class Splits(NamedTuple):
     splits: int
-    run: Callable[[Any, Any, Any], None]  # of x, the output's gradient and the splits' sums
-    keep_alive: Any
+    work: jobs.Work  # on x, the output's gradient and the splits' sums
 
 
 def results(problem: Problem) -> Results:
@@ -183,7 +182,7 @@ class SplitSums(ABC):
         fitting = [block for block in blocks if self.scratch(block).starts[-1] <= self.budget]
         return Grid(whole, min(fitting or blocks[-1:], key=pixel_cycles))
 
-    def schedule(self, available: int) -> Sums:
+    def schedule(self, available: int) -> Splits:
         problem, tables, precision = self.problem, Tables(), self.problem.types.precision
         cycles = math.prod(self.shape) * math.prod(self.pixels) / self.lanes
         grid = self.blocks(workers := threads.worthwhile(cycles, available))
@@ -228,10 +227,8 @@ class SplitSums(ABC):
         )
         tasks = math.prod(map(ceil_div, *grid))
         blocking = Blocking(grid.block, tasks, min(workers, tasks), cycles / workers)
-        run, *_ = jobs.launcher(
-            jobs.Work(weight_grad(self.size), details, tables, blocking, scratch.starts[3])
-        )
-        return Sums(self.splits, run, tables)
+        work = jobs.Work(weight_grad(self.size), details, tables, blocking, scratch.starts[3])
+        return Splits(self.splits, work)
 
     @abstractmethod
     def reads_leftovers(self) -> bool:

@@ -14,9 +14,9 @@ from ...kernels.cpu.weight_grad.splits import Shift
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import ceil_div, round_up
-from ...program.steps import real_shape
+from ...problem.gradients import real_shape
 from ..engine import staging
-from .splits import SplitSums, Sums, evenly
+from .splits import Splits, SplitSums, evenly
 
 _MOST_SPLITS = 64
 
@@ -204,7 +204,7 @@ def _pixel_cycles(problem: Problem) -> dict[type[SplitSums], float]:
     return cycles
 
 
-def direct_sums(problem: Problem, available: int, most_splits: int = _MOST_SPLITS) -> Sums:
+def direct_sums(problem: Problem, available: int, most_splits: int = _MOST_SPLITS) -> Splits:
     """`problem.out` stands for the output's gradient."""
     cycles = _pixel_cycles(problem)
     return min(cycles, key=cycles.__getitem__)(problem, most_splits).schedule(available)

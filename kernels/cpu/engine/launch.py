@@ -1,15 +1,15 @@
 """Run a job's tasks, on the calling thread or on several."""
 
+import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
 from numba import prange
 from numba.core import types
-from numpy.typing import NDArray
 
-from ...ir.layout import Routine
+from ...ir.layout import Address, Routine, size_of
 from ...ir.trace import (
     I32,
     I64,
@@ -26,9 +26,9 @@ from ...ir.trace import (
     when,
 )
 from .compiler import entry_point, inlined, traced_routine
-from .interrupts import Lookout, checkpoint, is_main_thread, lookout, raise_if, start_watch
+from .interrupts import Lookout, checkpoint, is_main_thread, raise_if, start_watch
 from .memory import take_ticket
-from .records import array_data, call_routine, load_record, store_record
+from .records import array_address, array_tuple, call_routine, load_record, store_record
 from .target import LINE_BYTES
 
 # Tasks may note what their scratch holds in the line before it, which starts out as zeros.
@@ -36,44 +36,60 @@ MEMO_BYTES = LINE_BYTES
 NO_MEMORY = "no memory left for fastequi's scratch space"
 
 
-class Job(NamedTuple):
-    """Independent tasks that read two arrays and write a third."""
+class Place(NamedTuple):
+    """Where one of a job's operands begins."""
 
-    worker: int
-    task: int  # a routine of `Task`
-    details: int  # the address of whatever that routine needs to know
+    buffer: int  # an index into the buffers that the job is launched on
+    offset: int = 0
+    alignment: int = 1  # to which the buffer's address is rounded up first
+
+
+class Job(NamedTuple):
+    """Independent tasks on any number of operands."""
+
+    worker: Routine
+    task: Routine  # of a `Task`
+    details: Address  # of whatever that routine needs to know
     tasks: int
-    pitch: int  # each thread's share of the workspace: a counter's line, the memo, the scratch
+    places: Address
+    operand_count: int
+    header_bytes: int  # of the workspace: its `_Flags`, then the operands' addresses
+    pitch: int  # each thread's share after that: a counter's line, the memo, the scratch
     has_long_tasks: int  # whether the wait for another thread's last task could delay Ctrl-C
     lookout: Lookout
 
 
 class Task(NamedTuple):
-    details: int
-    x: int
-    weights: int
-    out: int
-    scratch: int  # aligned to a line
+    details: Address
+    operands: Address  # of their addresses
+    scratch: Address  # aligned to a line
     number: int
-    watch: int  # for `checkpoint`, which a task that may take long calls as it goes
+    watch: Address  # for `checkpoint`, which a task that may take long calls as it goes
 
 
 def task_routine(*operands: str) -> Callable[[Callable[..., None]], Callable[..., Routine]]:
-    """`traced_routine` for a task, which gets the addresses of its operands under these names."""
-    return traced_routine(Task)
+    """`traced_routine` for a `Task`, which also has its operands' addresses under these names."""
+
+    def decorate(function: Callable[..., None]) -> Callable[..., Routine]:
+        @traced_routine(Task)
+        @functools.wraps(function)
+        def with_operands(task: Any, *variant: Any) -> None:
+            named = {name: load_record(task.operands, int, i) for i, name in enumerate(operands)}
+            function(SimpleNamespace(**task._asdict(), **named), *variant)
+
+        return with_operands
+
+    return decorate
 
 
 def hand_over(task: Any, routine: Value, details: Value) -> None:
     """Have another routine do this task, on the same operands."""
-    call_routine(routine, task._replace(details=details))
+    call_routine(routine, Task(details, task.operands, task.scratch, task.number, task.watch))
 
 
 class _Share(NamedTuple):
-    job: int
-    x: int
-    weights: int
-    out: int
-    workspace: int
+    job: Address
+    workspace: Address
     thread: int
     threads: int
     heeds_signals: int = 1
@@ -81,24 +97,35 @@ class _Share(NamedTuple):
 
 
 class _Flags(NamedTuple):
-    """The workspace's first line."""
-
     stop: int
     was_solo: int  # whether one thread did every task, and so the others were of no use
 
 
-def make_job(task: int, details: int, tasks: int, scratch_bytes: int, has_long_tasks: bool) -> Job:
-    pitch = LINE_BYTES + MEMO_BYTES + scratch_bytes + -scratch_bytes % LINE_BYTES
-    return Job(_work(), task, details, tasks, pitch, has_long_tasks, lookout())
+def header_bytes(operands: int) -> int:
+    size = size_of(_Flags) + 8 * operands
+    return size + -size % LINE_BYTES
+
+
+def pitch(scratch_bytes: int) -> int:
+    return LINE_BYTES + MEMO_BYTES + scratch_bytes + -scratch_bytes % LINE_BYTES
+
+
+def workspace_bytes(job: Any, threads: Any) -> Any:
+    """With a line to spare for alignment. It serves Python's numbers and traced ones."""
+    return LINE_BYTES + job.header_bytes + job.pitch * threads
 
 
 def _flags(workspace: Value) -> Value:
     return (workspace + (LINE_BYTES - 1)) & -LINE_BYTES
 
 
+def _operands(workspace: Value) -> Value:
+    return _flags(workspace) + size_of(_Flags)
+
+
 def _counter(workspace: Value, job: Any, thread: Operand) -> Value:
     """The start of a thread's share: how many of its own tasks have been taken."""
-    return _flags(workspace) + LINE_BYTES + job.pitch * thread
+    return _flags(workspace) + job.header_bytes + job.pitch * thread
 
 
 def _busy_flag(workspace: Value, job: Any, thread: Operand) -> Value:
@@ -106,13 +133,13 @@ def _busy_flag(workspace: Value, job: Any, thread: Operand) -> Value:
 
 
 @traced_routine(_Share)
-def _work(share: Any) -> None:
+def worker(share: Any) -> None:
     """Do this thread's own run of tasks, which keeps its cache warm, then help the others."""
     job, flags = load_record(share.job, Job), _flags(share.workspace)
     memo = _counter(share.workspace, job, share.thread) + LINE_BYTES
     store_record(memo, (0,) * (MEMO_BYTES // 8))
     watch = start_watch(job.lookout, flags, share.heeds_signals)
-    task = Task(job.details, share.x, share.weights, share.out, memo + MEMO_BYTES, 0, watch)
+    task = Task(job.details, _operands(share.workspace), memo + MEMO_BYTES, 0, watch)
 
     def run(number: Value) -> None:
         checkpoint(watch)
@@ -159,24 +186,28 @@ def _tickets(share: Any, job: Any, owner: Value) -> Iterator[Value]:
 _BYTES = ir.IntType(8).as_pointer()
 
 
-def _allocate(job_address: Value, threads: Operand) -> Value:
-    """A workspace with its flags and counters at zero, or 0 if there is no memory."""
+def _set_up(
+    job_address: Value, threads: Operand, workspace: Value, address_of: Callable[[Value], Value]
+) -> None:
+    """Zero a workspace's flags and counters, and find the operands in the numbered buffers."""
     job = load_record(job_address, Job)
-    size = job.pitch * threads + 2 * LINE_BYTES
-    workspace = Value(builder().ptrtoint(call("malloc", _BYTES, size.ir), I64))
-    with when(workspace.differs(0)):
-        store_record(_flags(workspace), _Flags(0, 0))
-        for thread in loop(0, threads):
-            store_record(_counter(workspace, job, thread), (0, 0))
-    return workspace
+    store_record(_flags(workspace), _Flags(0, 0))
+    for thread in loop(0, threads):
+        store_record(_counter(workspace, job, thread), (0, 0))
+    for index in loop(0, job.operand_count):
+        place = load_record(job.places, Place, index)
+        start = (address_of(place.buffer) + place.alignment - 1) & -place.alignment
+        store_record(_operands(workspace), start + place.offset, index)
 
 
-def pool_workspace(job: Job, threads: int) -> NDArray[np.uint8]:
-    """`_allocate` for `one_share`. Setting the first byte stops the job."""
-    workspace = np.empty(job.pitch * threads + 2 * LINE_BYTES, np.uint8)
-    workspace = workspace[-workspace.ctypes.data % LINE_BYTES :][: LINE_BYTES + job.pitch * threads]
-    workspace[:LINE_BYTES] = workspace[LINE_BYTES:].reshape(threads, -1)[:, :LINE_BYTES] = 0
-    return workspace
+def _set_up_for_arrays(job_address: Value, threads: Value, workspace: Value, arrays: Value) -> None:
+    _set_up(job_address, threads, workspace, functools.partial(array_address, arrays))
+
+
+def _allocate(job_address: Value, threads: Operand) -> Value:
+    """A workspace, or 0 if there is no memory."""
+    size = workspace_bytes(load_record(job_address, Job), threads)
+    return Value(builder().ptrtoint(call("malloc", _BYTES, size.ir), I64))
 
 
 def _free(workspace: Value) -> None:
@@ -202,14 +233,15 @@ def _run_pool_share(*fields: Any) -> None:
     raise_if(share.thread.equals(0) & load_record(_flags(share.workspace), _Flags).stop.differs(0))
 
 
-def run_here(job_address: Value, x: Value, weights: Value, out: Value) -> Value:
+def run_here(job_address: Value, address_of: Callable[[Value], Value]) -> Value:
     """In a user's jitted code, run a whole job. False means that there was no memory.
 
     It heeds no signal, since an exception cannot leave a `prange` body.
     """
     workspace = _allocate(job_address, 1)
     with when(workspace.differs(0)):
-        _run_share(job_address, x, weights, out, workspace, 0, 1, 0)
+        _set_up(job_address, 1, workspace, address_of)
+        _run_share(job_address, workspace, 0, 1, 0)
         _free(workspace)
     return workspace.differs(0)
 
@@ -225,57 +257,57 @@ def _set_team(threads: Value) -> None:
     call("set_num_threads", ir.VoidType(), threads.cast("trunc", I32).ir)
 
 
-_start, _end = inlined(_allocate), inlined(_conclude)
+_new, _start, _end = inlined(_allocate), inlined(_set_up_for_arrays), inlined(_conclude)
 _share, _pool_share = inlined(_run_share), inlined(_run_pool_share)
 _limit, _restore = inlined(_limit_team), inlined(_set_team)
 
 
-def _serial(job_address: int, x: Any, weights: Any, out: Any) -> None:
-    workspace = _start(job_address, 1)
+def _serial(job_address: int, buffers: Any) -> None:
+    workspace = _new(job_address, 1)
     if not workspace:
         raise MemoryError(NO_MEMORY)
-    _share(job_address, x, weights, out, workspace, 0, 1)
+    _start(job_address, 1, workspace, buffers)
+    _share(job_address, workspace, 0, 1)
     _end(workspace)
 
 
-def _parallel(job_address: int, threads: int, team: int, x: Any, weights: Any, out: Any) -> int:
-    workspace = _start(job_address, threads)  # here, since Numba drops errors in a prange body
+def _parallel(job_address: int, threads: int, team: int, buffers: Any) -> int:
+    workspace = _new(job_address, threads)  # here, since Numba drops errors in a prange body
     if not workspace:
         raise MemoryError(NO_MEMORY)
-    a, b, c = types.int64(x), types.int64(weights), types.int64(out)
+    _start(job_address, threads, workspace, buffers)
     before = _limit(team)
     for thread in prange(threads):
-        _share(job_address, a, b, c, workspace, thread, threads, 1, 1)
+        _share(job_address, workspace, thread, threads, 1, 1)
     _restore(before)
     return _end(workspace)
 
 
-def _one_share(
-    job_address: int, thread: int, threads: int, workspace: Any, x: Any, weights: Any, out: Any
-) -> None:
-    _pool_share(job_address, x, weights, out, workspace, thread, threads)
+def _start_pool(job_address: int, threads: int, workspace: int, buffers: Any) -> None:
+    _start(job_address, threads, workspace, buffers)
 
 
-def _arguments(integers: int, arrays: int) -> Any:
-    return (types.int64,) * integers + (array_data,) * arrays
+def _one_share(job_address: int, workspace: int, thread: int, threads: int) -> None:
+    _pool_share(job_address, workspace, thread, threads)
 
 
 def serial() -> Callable[..., None]:
-    """`run(job_address, x, weights, out)` on the calling thread."""
-    return entry_point(_serial, _arguments(1, 3))
+    """`run(job_address, buffers)` on the calling thread. The buffers are a tuple of arrays."""
+    return entry_point(_serial, (types.int64, array_tuple))
 
 
 def parallel() -> Callable[..., int]:
-    """`run(job_address, threads, team, x, weights, out)`, waking at most `team` of Numba's threads.
+    """`run(job_address, threads, team, buffers)`, waking at most `team` of Numba's threads.
 
     It returns whether one thread did every task.
     """
-    return entry_point(_parallel, _arguments(3, 3), parallel=True)
+    return entry_point(_parallel, (*[types.int64] * 3, array_tuple), parallel=True)
 
 
-def one_share() -> Callable[..., None]:
-    """`run(job_address, thread, threads, workspace, x, weights, out)`, for a thread pool.
+def for_pool() -> tuple[Callable[..., None], Callable[..., None]]:
+    """`_start_pool` and `_one_share`, for a thread pool in which the caller is thread 0.
 
-    The workspace is a `pool_workspace`, and the calling thread is number 0.
+    The caller provides the workspace. Setting its first aligned byte stops the job.
     """
-    return entry_point(_one_share, _arguments(3, 4))
+    start = entry_point(_start_pool, (*[types.int64] * 3, array_tuple))
+    return start, entry_point(_one_share, (types.int64,) * 4)

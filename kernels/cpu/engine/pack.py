@@ -8,18 +8,19 @@ with too few channels repeats them.
 
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, when
 from ...rules.axes import Axes
 from . import target
-from .compiler import traced_routine
 from .copy import Copy, vectors
 from .gather import Gather
-from .launch import Task
+from .launch import task_routine
 from .memory import any_lane, load, store
 from .records import call_routine, load_record
 from .target import LINE_BYTES
 
 HEADER_BYTES = LINE_BYTES  # at most
+_NOWHERE = Axes(0, 0, 0, 0)
 
 
 def first_panel(packed: Value) -> Value:
@@ -29,14 +30,17 @@ def first_panel(packed: Value) -> Value:
 class Source(NamedTuple):
     """How a weight lies in memory. An output channel's taps are `runs` evenly spaced runs."""
 
-    runs: int
-    strides: Axes  # between groups, runs, taps and output channels; 0 where a kernel is shared
-    turned: int  # whether each run is packed backwards
-    gather: int = 0  # a routine that finds the taps instead, if they are not evenly spaced
-    places: int = 0
+    start: int = 0
+    runs: int = 1
+    strides: Axes = (
+        _NOWHERE  # between groups, runs, taps and output channels; 0 where a kernel is shared
+    )
+    turned: int = False  # whether each run is packed backwards
+    gather: Routine = 0  # finds the taps instead, if they are not evenly spaced
+    places: Address = 0
 
 
-class Packing(NamedTuple):
+class Pack(NamedTuple):
     groups: int
     outputs: int  # in each group
     taps: int
@@ -44,7 +48,7 @@ class Packing(NamedTuple):
     source: Source
     bias_stride: int
     group_block: int  # groups in each task
-    convert: int
+    convert: Routine
     flags_nonfinite: int
 
 
@@ -59,23 +63,23 @@ def _flag_nonfinite(start: Value, stop: Value, flag: Value, size: int) -> None:
         store(flag, constant(1))
 
 
-@traced_routine(Task)
+@task_routine("weight", "bias", "packed")
 def pack(task: Any, size: int) -> None:
-    """Fill one panel of each of some groups. `task.x` is the weight and `task.weights` the bias."""
-    p = load_record(task.details, Packing)
+    """Fill one panel of each of some groups."""
+    p = load_record(task.details, Pack)
     panels = (p.outputs + p.width - 1) // p.width
     group, panel = task.number // panels * p.group_block, task.number % panels
     groups = minimum(p.group_block, p.groups - group)
     channels = minimum(p.width, p.outputs - panel * p.width)
     channel, row_bytes = group * p.outputs + panel * p.width, p.width * size
     panel_bytes = (p.taps + 1) * row_bytes
-    first = first_panel(task.out) + (group * panels + panel) * panel_bytes
-    (runs, strides, turned, gather, places), group_bytes = p.source, panels * panel_bytes
+    first = first_panel(task.packed) + (group * panels + panel) * panel_bytes
+    (start, runs, strides, turned, gather, places), group_bytes = p.source, panels * panel_bytes
     run = p.taps // runs
     packed = Axes(group_bytes, run * row_bytes, (1 - 2 * turned) * row_bytes, size)
-    weight = task.x + group * strides[0] + panel * p.width * strides[3]
+    weight = task.weight + start + group * strides[0] + panel * p.width * strides[3]
     biases = (
-        task.weights + channel * p.bias_stride,
+        task.bias + channel * p.bias_stride,
         Axes(p.outputs * p.bias_stride, 0, 0, p.bias_stride),
     )
     for lane in loop(0, p.width, channels):
@@ -85,7 +89,7 @@ def pack(task: Any, size: int) -> None:
             if gathers:
                 call_routine(
                     gather,
-                    Gather(places, task.x, channel, count, groups, to, group_bytes, row_bytes),
+                    Gather(places, task.weight, channel, count, groups, to, group_bytes, row_bytes),
                 )
             else:
                 call_routine(
@@ -93,5 +97,5 @@ def pack(task: Any, size: int) -> None:
                 )
         call_routine(p.convert, Copy(Axes(groups, 1, 1, count), *biases, last, packed))
     for index in loop(0, groups * p.flags_nonfinite):
-        start = first + index * group_bytes
-        _flag_nonfinite(start, start + p.taps * row_bytes, task.out, size)
+        rows = first + index * group_bytes
+        _flag_nonfinite(rows, rows + p.taps * row_bytes, task.packed, size)

@@ -7,7 +7,6 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import NativeValue, models, register_model, unbox
-from numpy.typing import NDArray
 
 from ...ir.layout import flatten, members_of, size_of
 from ...ir.trace import I64, Operand, Value, builder, integer
@@ -32,13 +31,17 @@ class Tables:
     """Owns the arrays that a job's addresses point into."""
 
     def __init__(self) -> None:
-        self._arrays: list[NDArray[np.int64]] = []
+        self._arrays: list[Any] = []
 
     def add(self, table: Any) -> int:
         """Keep a record, a list of records or an integer array, and return its address."""
         values = table if isinstance(table, np.ndarray) else list(flatten(table))
         self._arrays.append(np.ascontiguousarray(values, np.int64))
-        return self._arrays[-1].ctypes.data
+        return int(self._arrays[-1].ctypes.data)
+
+    def keep(self, other: "Tables") -> None:
+        """For a job that points into another's tables."""
+        self._arrays.append(other)
 
 
 def load_record(address: Value, layout: Any, index: Operand = 0) -> Any:
@@ -82,16 +85,20 @@ def _pack(record: Any, layout: Any) -> ir.Value:
     return pack(builder(), fields)
 
 
-class _ArrayData(types.Integer):
-    """An argument that is any NumPy array in Python, and its data's address in jitted code."""
+class _ArrayTuple(types.Integer):
+    """An argument that is a tuple of NumPy arrays in Python, and its address in jitted code."""
 
 
-array_data = _ArrayData("array_data", 64, True)
-register_model(_ArrayData)(models.IntegerModel)
+array_tuple = _ArrayTuple("array_tuple", 64, True)
+register_model(_ArrayTuple)(models.IntegerModel)
 
 
-@unbox(_ArrayData)
-def _unbox_array_data(_: Any, array: ir.Value, c: Any) -> Any:
-    # PyArray_DATA: the first field after the object's header, in every NumPy ABI.
-    field = c.builder.add(c.builder.ptrtoint(array, I64), I64(object.__basicsize__))
-    return NativeValue(c.builder.load(c.builder.inttoptr(field, I64.as_pointer())))
+@unbox(_ArrayTuple)
+def _unbox_array_tuple(_: Any, arrays: ir.Value, c: Any) -> Any:
+    return NativeValue(c.builder.ptrtoint(arrays, I64))
+
+
+def array_address(arrays: Value, index: Value) -> Value:
+    """In traced code, PyArray_DATA of PyTuple_GET_ITEM. Neither needs the GIL."""
+    array = load_record(arrays + tuple.__basicsize__, int, index)
+    return load_record(array + object.__basicsize__, int)  # the first field, in every NumPy ABI

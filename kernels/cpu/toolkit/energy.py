@@ -10,9 +10,8 @@ from ...ir.trace import F64, FLOATS, Cell, Value, constant, fma, loop, maximum, 
 from ...rules.axes import Axes, offset
 from ..engine import target
 from ..engine.blocks import Grid
-from ..engine.compiler import traced_routine
 from ..engine.copy import Copy, vectors
-from ..engine.launch import Task
+from ..engine.launch import task_routine
 from ..engine.memory import load, store
 from ..engine.records import call_routine, load_record, store_record
 from .channelwise import choose, locate_axes
@@ -34,9 +33,9 @@ class Energies(NamedTuple):
     convert: int
 
 
-@traced_routine(Task)
+@task_routine("x", "energies")
 def sum_squares(task: Any, size: int) -> None:
-    """`task.out` is (tasks, grids) floats."""
+    """`task.energies` is (tasks, grids) floats."""
     job, lanes = load_record(task.details, Energies), 2 * target.lanes(8)
     at, shape = locate_axes(job.grid, task.number)
     strides, grids = stretched(job.fine, job), job.row_stride * job.column_stride
@@ -55,12 +54,12 @@ def sum_squares(task: Any, size: int) -> None:
                 values = values.cast("fpext", F64)
                 sums.value = fma(values, values, sums.value)
         energy = total([sums.value[lane] for lane in range(lanes)])
-        store(task.out + 8 * (task.number * grids + grid), energy)
+        store(task.energies + 8 * (task.number * grids + grid), energy)
 
 
-@traced_routine(Task)
+@task_routine("energies", "phases")
 def choose_phases(task: Any) -> None:
-    """From the sums in `task.x`, write each image's phase, or `UNDECIDED`."""
+    """From the sums in `task.energies`, write each image's phase, or `UNDECIDED`."""
     job = load_record(task.details, Energies)
     whole, grids = job.grid.whole, job.row_stride * job.column_stride
     terms: Value = (whole.groups * whole.rows * whole.columns * job.parts).cast("sitofp", F64)
@@ -71,7 +70,7 @@ def choose_phases(task: Any) -> None:
         for grid in loop(0, grids):
             energy = Cell(constant(0, F64))
             for block in loop(image * job.blocks, (image + 1) * job.blocks):
-                energy.value += load(task.x + 8 * (block * grids + grid), F64)
+                energy.value += load(task.energies + 8 * (block * grids + grid), F64)
             leads = energy.value > best.value
             second.value = select(leads, best.value, maximum(second.value, energy.value))
             best.value = select(leads, energy.value, best.value)
@@ -80,4 +79,4 @@ def choose_phases(task: Any) -> None:
         is_clear = best.value - second.value > margin * best.value
         is_clear &= (best.value > _LEAST_ENERGY) & (overall.value < float("inf"))
         phase = winner.value // job.column_stride, winner.value % job.column_stride
-        store_record(task.out, tuple(select(is_clear, step, UNDECIDED) for step in phase), image)
+        store_record(task.phases, tuple(select(is_clear, step, UNDECIDED) for step in phase), image)

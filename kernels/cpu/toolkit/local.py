@@ -8,10 +8,9 @@ from ...rules.axes import Axes, offset
 from ...rules.local import Filter, window_sums
 from ..engine import target
 from ..engine.blocks import Grid
-from ..engine.compiler import traced_routine
 from ..engine.finish import Finish
 from ..engine.interrupts import checkpoint
-from ..engine.launch import Task
+from ..engine.launch import task_routine
 from ..engine.memory import load, store
 from ..engine.records import call_routine, load_record
 from ..engine.stage import Stage
@@ -34,11 +33,9 @@ class Local(NamedTuple):
     finishing: int
 
 
-@traced_routine(Task)
+@task_routine("x", "weights", "biases", "out")
 def locally_connected(task: Any, weight_size: int, size: int) -> None:
-    """`task.weights` holds the addresses of the weights and of the biases."""
     job, real, lanes = load_record(task.details, Local), FLOATS[size], target.lanes(size)
-    weights, biases = (load_record(task.weights, int, index) for index in (0, 1))
     at, block = locate_axes(job.grid, task.number)
     inputs = block._replace(channels=job.shape.channels)
     call_routine(job.stage, Stage(job.staging, task.x, task.scratch, at, inputs, 0))
@@ -63,11 +60,11 @@ def locally_connected(task: Any, weight_size: int, size: int) -> None:
                 channels = [minimum(first + i, block.channels - 1) for i in range(_CHAINS)]
                 outputs = [pixel * block.channels + channel for channel in channels]
                 filters = [
-                    functools.partial(read, weights + output * taps * weight_size)
+                    functools.partial(read, task.weights + output * taps * weight_size)
                     for output in outputs
                 ]
                 totals = window_sums(job.shape, constant(0, real, lanes), window, filters)
                 for channel, output, total in zip(channels, outputs, totals, strict=True):
                     to = sums + offset((channel, row, column), job.sums[1:])
-                    store(to, total + read(biases, output), block.images)
+                    store(to, total + read(task.biases, output), block.images)
     call_routine(job.finish, Finish(job.finishing, sums, task.out, at, block))

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 from ...ir.trace import branches
 from ...rules.axes import Axes, offset
 from ..engine.blocks import Grid
-from ..engine.compiler import traced_routine
 from ..engine.copy import Copy
-from ..engine.launch import Task
+from ..engine.launch import task_routine
 from ..engine.records import call_routine, load_record
 from ..engine.stage import Stage
 from .channelwise import locate_axes
@@ -31,16 +30,16 @@ class Sampling(NamedTuple):
     zero: int  # the address of one
 
 
-@traced_routine(Task)
+@task_routine("x", "shift", "out")
 def shift(task: Any) -> None:
     """A translation is padding on one side and cropping on the other, so staging does it all.
 
-    `task.weights` is the shift, so that one job serves every shift.
+    The shift is an operand, so that one job serves every shift.
     """
     job = load_record(task.details, Shifting)
     at, shape = locate_axes(job.grid, task.number)
     to = task.out + offset(at, job.out)
-    down, right = (load_record(task.weights, int, axis) for axis in (0, 1))
+    down, right = (load_record(task.shift, int, axis) for axis in (0, 1))
     start = at._replace(rows=at.rows - down, columns=at.columns - right)
     call_routine(job.stage, Stage(job.staging, task.x, to, start, shape, 0))
 
@@ -50,12 +49,12 @@ def stretched(axes: Any, job: Any) -> Axes:
     return Axes(axes[0], axes[1], axes.rows * job.row_stride, axes.columns * job.column_stride)
 
 
-@traced_routine(Task)
+@task_routine("x", "phases", "out")
 def sample(task: Any) -> None:
-    """Copy one grid of the fine array to or from the coarse one. `task.weights` are the phases."""
+    """Copy one grid of the fine array to or from the coarse one."""
     job = load_record(task.details, Sampling)
     at, shape = locate_axes(job.grid, task.number)
-    row, column = (load_record(task.weights, int, 2 * at.images + axis) for axis in (0, 1))
+    row, column = (load_record(task.phases, int, 2 * at.images + axis) for axis in (0, 1))
     grid, phase = stretched(job.fine, job), row * job.fine.rows + column * job.fine.columns
     fine, coarse = offset(at, grid), offset(at, job.coarse)
     for upward in branches(job.upward > 0):

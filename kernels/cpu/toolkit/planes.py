@@ -13,7 +13,7 @@ from ..engine.blocks import Grid, locate
 from ..engine.compiler import traced_routine
 from ..engine.copy import Copy
 from ..engine.interrupts import checkpoint
-from ..engine.launch import Task
+from ..engine.launch import task_routine
 from ..engine.memory import load, store
 from ..engine.records import call_routine, load_record
 from .channelwise import choose, locate_axes
@@ -31,7 +31,7 @@ class Stages(NamedTuple):
     peaks: int
     sums: int
     conclude: int
-    exchange: int  # a copy of states, from and to the array that is passed as the weights
+    exchange: int  # a copy of states, from and to the task's operand
 
 
 class Leads(NamedTuple):
@@ -99,7 +99,7 @@ def _cells_before(job: Any, chunk: Value) -> Value:
     return select(chunk < job.chunk_count, cell, whole.rows * whole.columns)
 
 
-@traced_routine(Task)
+@task_routine("x", "states", "out")
 def reduce_planes(task: Any) -> None:
     job = load_record(task.details, Planes)
     (band, *start), (_, *extent) = locate(job.grid, task.number)
@@ -130,7 +130,7 @@ def reduce_planes(task: Any) -> None:
     # The shared states are (bands, words, images, channels).
     word_bytes, words = 8 * whole.images * whole.groups, Axes(1, WORDS, *size[:2])
     place = band * WORDS * word_bytes + 8 * (at.images * whole.groups + at.channels)
-    shared = task.weights + place, Axes(0, word_bytes, 8 * whole.groups, 8)
+    shared = task.states + place, Axes(0, word_bytes, 8 * whole.groups, 8)
     own = task.scratch, Axes(0, job.pitch, 8 * size.channels, 8)
     with when(stages.exchange.differs(0)):
         call_routine(stages.exchange, Copy(words, *shared, *own))

@@ -11,7 +11,7 @@ from ..engine.compiler import traced_routine
 from ..engine.copy import Copy, arranged, load_every, swap_if, walk
 from ..engine.finish import Finish
 from ..engine.interrupts import checkpoint
-from ..engine.launch import Task
+from ..engine.launch import task_routine
 from ..engine.memory import store
 from ..engine.records import call_routine, load_record
 from ..engine.stage import Stage
@@ -139,7 +139,7 @@ def _reach(motion: Any, first: Value, outputs: Value) -> tuple[Value, Value, Val
     return start, cells, (start >= 0) & (start + cells <= motion.size)
 
 
-@traced_routine(Task)
+@task_routine("x", "out")
 def pool(task: Any) -> None:
     job = load_record(task.details, Pooling)
     rows, columns = job.rows, job.columns

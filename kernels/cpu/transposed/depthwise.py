@@ -1,4 +1,4 @@
-"""A depthwise transposed convolution of a small stride: all phases at once, woven in registers.
+"""A depthwise transposed convolution of a small stride, its phases interleaved in registers.
 
 Made apart, each phase would store every other value of a row, which no vector unit does quickly.
 Each output is the same chain of multiply-adds as it is then.
@@ -24,10 +24,10 @@ from .interleave import zipped
 STRIP_ROWS = 2  # of y
 
 # For each phase of an axis, in order: the (cell of y, tap of the weight) pairs that it sums.
-Phases = tuple[tuple[tuple[int, int], ...], ...]
+Reads = tuple[tuple[tuple[int, int], ...], ...]
 
 
-class Woven(NamedTuple):
+class Depthwise(NamedTuple):
     grid: Grid  # in steps of the stride
     stage: int
     staging: int
@@ -40,8 +40,8 @@ class Woven(NamedTuple):
 
 
 @task_routine("x", "weights", "out")
-def woven(task: Any, size: int, down: Phases, along: Phases) -> None:
-    job, real, lanes = load_record(task.details, Woven), FLOATS[size], target.lanes(size)
+def all_phases(task: Any, size: int, down: Reads, along: Reads) -> None:
+    job, real, lanes = load_record(task.details, Depthwise), FLOATS[size], target.lanes(size)
     height, width = (sum(map(len, phases)) for phases in (down, along))
     at, block = locate(job.grid, task.number)
     start, shape = Axes(*at[1:]), Axes(*block[1:])

@@ -6,13 +6,12 @@ from ...ir.trace import FLOATS, Value, branches, loop, select
 from ...rules.folding import Addition
 from ..engine import target
 from ..engine.blocks import Grid, locate
-from ..engine.compiler import traced_routine
-from ..engine.launch import Task
+from ..engine.launch import task_routine
 from ..engine.memory import load, store
 from ..engine.records import load_record
 
 
-class Fold(NamedTuple):
+class Folding(NamedTuple):
     grid: Grid  # of images, and of channels as groups
     additions: int
     addition_count: int
@@ -27,16 +26,15 @@ def _add_line(source: Value, to: Value, steps: Any, count: Value, size: int) -> 
             store(total, load(total, real, *extent) + load(term, real, *extent), extent[1])
 
 
-@traced_routine(Task)
+@task_routine("buffer", "out")
 def fold(task: Any, size: int) -> None:
-    """`task.x` is the buffer."""
-    job = load_record(task.details, Fold)
+    job = load_record(task.details, Folding)
     at, block = locate(job.grid, task.number)
     for image in loop(at.images, at.images + block.images):
         for index in loop(0, job.addition_count):
             add = load_record(job.additions, Addition, index)
             sides = add.source, add.target
-            bases = task.x, select(add.into_out > 0, task.out, task.x)
+            bases = task.buffer, select(add.into_out > 0, task.out, task.buffer)
             source, to = (
                 base + side.start + image * side.images + at.groups * side.channels
                 for base, side in zip(bases, sides, strict=True)

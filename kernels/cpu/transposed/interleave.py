@@ -9,8 +9,7 @@ from ...rules.axes import Axes, offset
 from ...rules.formats import NATIVE, stored_type
 from ..engine import target
 from ..engine.blocks import Grid, locate
-from ..engine.compiler import traced_routine
-from ..engine.launch import Task
+from ..engine.launch import task_routine
 from ..engine.memory import load, opaque, store, transpose
 from ..engine.records import load_record
 
@@ -41,7 +40,7 @@ def zipped(vectors: Sequence[Value]) -> list[Value]:
     return result
 
 
-@traced_routine(Task)
+@task_routine("buffer", "out")
 def interleave(task: Any, size: int, count: int) -> None:
     """`count` is the number of streams, or 0 for any. Loads may run a vector past a row's end."""
     job, lanes = load_record(task.details, Interleave), target.lanes(max(size, 4))
@@ -72,7 +71,7 @@ def interleave(task: Any, size: int, count: int) -> None:
     for image in loop(at.images, at.images + block.images):
         for plane in loop(at.groups, at.groups + block.groups):
             for row in loop(at.rows, at.rows + block.rows):
-                source = task.x + offset((image, 0, row // job.row_phases, 0), job.buffer)
+                source = task.buffer + offset((image, 0, row // job.row_phases, 0), job.buffer)
                 phase = plane * job.row_phases + row % job.row_phases
                 (zip_row if count else transpose_row)(
                     source,

@@ -20,10 +20,9 @@ from ..conv.fourier import (
     store_point,
 )
 from ..engine.blocks import Grid, locate
-from ..engine.compiler import traced_routine
 from ..engine.copy import Copy
 from ..engine.interrupts import checkpoint
-from ..engine.launch import Task
+from ..engine.launch import task_routine
 from ..engine.memory import load, store
 from ..engine.records import call_routine, load_record
 from ..engine.stage import Stage
@@ -61,7 +60,7 @@ class WeightSpectral(NamedTuple):
     out: Results
 
 
-@traced_routine(Task)
+@task_routine("x", "grad", "sums")
 def weight_spectral(task: Any) -> None:
     """A sum that rounding may have spoilt, or that met a NaN or a huge value, comes out as NaN."""
     job = load_record(task.details, WeightSpectral)
@@ -72,7 +71,7 @@ def weight_spectral(task: Any) -> None:
     )
     product, strip, norms = (task.scratch + p for p in (job.product_at, job.strip_at, job.norms_at))
     output, bound = at.groups * whole.outputs + at.outputs, Cell(constant(0, F64))
-    sides = (job.x, task.x, at.groups * whole.rows + at.rows), (job.grad, task.weights, output)
+    sides = (job.x, task.x, at.groups * whole.rows + at.rows), (job.grad, task.grad, output)
 
     first, end = (job.chunk_count * (at.images + i) // whole.images for i in (0, 1))
     for number in loop(first, end):
@@ -110,6 +109,6 @@ def weight_spectral(task: Any) -> None:
 
     kernel = job.x.extra_rows + 1, job.x.extra_columns + 1
     invert_columns(tile, product, strip, kernel, _SIZE, keep)
-    to = task.out + result_offset(job.out, whole, at)
+    to = task.sums + result_offset(job.out, whole, at)
     block = Axes(1, 1, *kernel), task.scratch, Axes(0, 0, job.x.pitch, 4), to, job.out.strides
     call_routine(job.copy, Copy(*block))

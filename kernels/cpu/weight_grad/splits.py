@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from ...ir.trace import Value, branches, loop, minimum, select, when
 from ...rules.axes import Axes, offset
 from ..engine.blocks import Grid, locate
-from ..engine.compiler import traced_routine
 from ..engine.copy import Copy
 from ..engine.interrupts import checkpoint
-from ..engine.launch import MEMO_BYTES, Task
+from ..engine.launch import MEMO_BYTES, task_routine
 from ..engine.records import call_routine, load_record, store_record
 from ..engine.stage import Stage
 from ..engine.target import VECTOR_BYTES
@@ -150,7 +149,7 @@ def _add_chunk(job: Any, task: Any, at: Any, size: Any, number: Value, is_first:
             size.rows,
             same_shape & same[3] & same[4] & same[5],
         ),
-        (job.grad, task.weights, at.groups * whole.outputs + at.outputs, size.outputs, 1),
+        (job.grad, task.grad, at.groups * whole.outputs + at.outputs, size.outputs, 1),
     ):
         start = Axes(place.images, first, place.rows, place.columns)
         shape = Axes(chunk.images, size.groups * channels, chunk.rows, chunk.columns)
@@ -190,9 +189,9 @@ def _add_chunk(job: Any, task: Any, at: Any, size: Any, number: Value, is_first:
             _sweep(job, Operands(x, grad, sums), table, size, pixels, is_first, task.watch)
 
 
-@traced_routine(Task)
+@task_routine("x", "grad", "sums")
 def weight_grad(task: Any, value_size: int) -> None:
-    """`task.weights` is the output's gradient, and `task.out` has one weight for each split."""
+    """`task.sums` has one weight for each split."""
     job = load_record(task.details, WeightGrad)
     whole, sums = job.grid.whole, task.scratch + job.sums
     at, size = locate(job.grid, task.number)
@@ -210,6 +209,6 @@ def weight_grad(task: Any, value_size: int) -> None:
 
     channels = size.groups * size.outputs
     add_lanes(sums, channels * job.vector_sums, value_size)
-    to = task.out + result_offset(job.out, whole, at)
+    to = task.sums + result_offset(job.out, whole, at)
     shape = Axes(channels, size.rows, job.kernel_rows, job.kernel_columns)
     call_routine(job.copy, Copy(shape, sums, job.sums_strides, to, job.out.strides))

@@ -1,0 +1,42 @@
+"""Plan a "convolution" step: choose its algorithm, and pack its weights for that."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from ..problem.convolution import Problem
+from ..program.schedule import Choice, choose
+from ..program.steps import Step
+from .conv import algorithms
+from .engine.jobs import Launch
+from .engine.packing import packed_weights
+
+
+def proposals(problem: Problem, available: int) -> Choice:
+    """Nothing is compiled yet."""
+    return choose(algorithms.ALGORITHMS, problem, available)
+
+
+class Convolutions:
+    """Some steps, with an algorithm for each. Equal problems are planned once."""
+
+    def __init__(self, steps: list[Step], available: int) -> None:
+        self._available, propose = available, functools.cache(proposals)
+        self._choices = [(step, propose(step.problem, available)) for step in steps]
+        self.cycles = sum(choice.best.cycles for _, choice in self._choices)
+
+    def launches(self) -> Iterator[Launch]:
+        schedules: dict[Problem, Any] = {}
+        for step, choice in self._choices:
+            if step.problem not in schedules:
+                for proposal in choice.proposals:
+                    proposal.compile()  # another image size may choose it, and must not wait then
+                schedules[step.problem] = choice.best.schedule()
+            algorithm, work, key, packing = schedules[step.problem]
+            x, *_, out = step.operands
+            packed = packed_weights(step, key, packing, self._available)
+            yield Launch(work, (x, packed, out), {"algorithm": algorithm, **choice.notes()})
+
+
+def convolution(step: Step, available: int) -> Iterator[Launch]:
+    return Convolutions([step], available).launches()
