@@ -1,16 +1,13 @@
 """Find the band along the output's edges in which it does not follow the input."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ..problem.arrays import Array
 from ..problem.options import Pair
-from .motion import Errors, Meter, Motion, along, guessed
-from .probe import widened
-from .rounding import MARGIN, loudness
-
-Motions = tuple[Motion, Motion]
+from .meter import AxisMotion, Errors, Meter, Motions, along
+from .motion import changes_inside, guess_motion
+from .numerics import loudness, widened
+from .rounding import MARGIN
 
 # In tolerances. Beside a larger error than the first, small ones are rounding and no tail of it.
 # One over the second is a clear end of the band even if rounding goes on behind it.
@@ -18,25 +15,24 @@ _CLIFF, _CLEAR_END = 1000, 30
 _LEAST_CLEAR = 3  # depths behind a tail, to show that it has ended
 
 
-class Band(NamedTuple):
-    widths: list[int]  # at the top and bottom, and at the sides
-    fades: bool  # whether it may go on below the rounding
+def find_band(meter: Meter, maps: dict[Pair, Errors], motions: Motions) -> tuple[list[int], bool]:
+    """The narrowest band that holds every real error, and the tail in which those die away.
 
-
-def find_band(meter: Meter, maps: dict[Pair, Errors], motions: Motions) -> Band:
-    """The narrowest band that holds every real error, and the tail in which those die away."""
+    The result is its width along each axis, and whether it may go on below the rounding.
+    """
     widths = [0, 0]
     # A shift along one axis shows that axis's band alone, so those go first.
     for shift in sorted(maps, key=all):
         wrong = np.nonzero(maps[shift].is_real & interior(shift, motions, widths))
         down, across = (motions[axis].depths(shift[axis])[wrong[axis]] for axis in (0, 1))
+        # After a diagonal shift, an error goes to the band that has to grow least to hold it.
         by_rows = down - widths[0] <= across - widths[1] if all(shift) else bool(shift[0])
         for axis, depths in enumerate((down[by_rows], across[np.logical_not(by_rows)])):
             widths[axis] = max(widths[axis], int(depths.max(initial=-1)) + 1)
     if meter.is_given:
-        return Band(widths, False)
-    tails = [_with_tail(meter, maps, motions, axis, widths[axis]) for axis in (0, 1)]
-    return Band([width for width, _ in tails], any(fades for _, fades in tails))
+        return widths, False
+    tails = [_with_tail(meter, maps, motion, widths[motion.axis]) for motion in motions]
+    return [width for width, _ in tails], any(fades for _, fades in tails)
 
 
 def interior(shift: Pair, motions: Motions, widths: list[int]) -> Array:
@@ -47,7 +43,8 @@ def interior(shift: Pair, motions: Motions, widths: list[int]) -> Array:
 class _Profile:
     """The errors of the shifts along one axis, in tolerances, by their depth from the edges."""
 
-    def __init__(self, maps: dict[Pair, Errors], motion: Motion, axis: int) -> None:
+    def __init__(self, maps: dict[Pair, Errors], motion: AxisMotion) -> None:
+        axis = motion.axis
         shifts = [shift for shift in maps if shift[axis] and not shift[1 - axis]]
         self.mean, self.largest, counts = np.zeros((3, (motion.outputs + 1) // 2))
         for shift in shifts:
@@ -72,17 +69,17 @@ class _Profile:
 
 
 def _with_tail(
-    meter: Meter, maps: dict[Pair, Errors], motions: Motions, axis: int, width: int
+    meter: Meter, maps: dict[Pair, Errors], motion: AxisMotion, width: int
 ) -> tuple[int, bool]:
     """Each layer carries the border's error further in, and weakens it."""
-    if not 0 < 2 * width < motions[axis].outputs:
+    if not 0 < 2 * width < motion.outputs:
         return width, False
-    profile = _Profile(maps, motions[axis], axis)
+    profile = _Profile(maps, motion)
     is_cliff = profile.largest[width - 1] > _CLIFF and profile.largest[width] < 1 / MARGIN
     if is_cliff and not profile.largest[-1]:  # a loop's last few cells may round in their own way
         return width, False
     width = profile.end(width)
-    if (loud := _with_loud_edges(meter, motions, axis)) is not None:
+    if (loud := _with_loud_edges(meter, motion)) is not None:
         end = loud.end(width)
         if loud.is_exact_from(end) and profile.is_exact_from(end):
             return end, max(loud.largest[end - 1], profile.largest[end - 1]) <= 1
@@ -90,29 +87,27 @@ def _with_tail(
     fades = profile.largest[width - 1] <= (1 if is_exact else _CLEAR_END)
     fades |= profile.end(width, 2) > width
     if fades and not is_exact and width + _LEAST_CLEAR > len(profile.mean):
-        return motions[axis].outputs, fades
+        return motion.outputs, fades
     return width, fades
 
 
-def _with_loud_edges(meter: Meter, motions: Motions, axis: int) -> _Profile | None:
+def _with_loud_edges(meter: Meter, motion: AxisMotion) -> _Profile | None:
     """Huge values on the edges of x lift the faintest part of a tail above the last bit."""
     huge, image = loudness(meter.probe.host.dtype), widened(meter.probe.image).copy()
     if huge == 1:
         return None
-    edges = np.moveaxis(image, 2 + axis, 0)
+    edges = np.moveaxis(image, 2 + motion.axis, 0)
     edges[[0, -1]] = np.random.default_rng(0).standard_normal(edges[:2].shape) * huge
     if (probe := meter.probe.with_image(image)) is None:
         return None
-    loud, stride = Meter(probe, meter.scale, meter.tolerance), motions[axis].stride
-    with np.errstate(all="ignore"):
-        shifts = along(axis, stride), along(axis, -stride)
-        return _Profile({s: loud.error_map(s, motions) for s in shifts}, motions[axis], axis)
+    loud, shifts = meter._replace(probe=probe), (motion.stride, -motion.stride)
+    return _Profile({along(motion.axis, n): loud.errors_along(motion, n) for n in shifts}, motion)
 
 
 def is_border(meter: Meter, maps: dict[Pair, Errors], motions: Motions, widths: list[int]) -> bool:
     """Whether the bands leave something that moved, and begin at the edges as padding's do."""
     for axis, (motion, width) in enumerate(zip(motions, widths, strict=True)):
-        if width >= motion.outputs or not meter.has_evidence(axis, motion, width):
+        if width >= motion.outputs or not changes_inside(meter, motion, width):
             return False
         if width and motion.step:
             unit = along(axis, motion.stride)
@@ -123,21 +118,20 @@ def is_border(meter: Meter, maps: dict[Pair, Errors], motions: Motions, widths: 
     return True
 
 
-def is_worst_at_edges(meter: Meter, given: Pair | None) -> bool:
+def is_worst_at_edges(meter: Meter) -> bool:
     """Whether a border explains most of an error that covers the image.
 
     It is judged at half a turn, where a gradual dependence on position is as large anywhere.
     """
     for axis in (0, 1):
-        still, halves = meter.still(axis), set()
-        for stride in meter.strides(axis, given):
-            half = still.size // 2 // stride * stride
-            motion = guessed(still, stride)
-            if half in halves or abs(motion.step * still.size / stride / still.outputs - 1) > 0.3:
+        (size, outputs), halves = meter.sizes(axis), set()
+        for stride in meter.strides(axis):
+            half, motion = size // 2 // stride * stride, guess_motion(meter, axis, stride)
+            fits_the_shapes = abs(motion.step * size / stride / outputs - 1) <= 0.3
+            if half in halves or not fits_the_shapes:
                 continue
             halves.add(half)
-            shift, motions = along(axis, half), meter.moving(axis, motion)
-            lines = np.minimum(meter.error_map(shift, motions).mean, 1).mean(1 - axis)
+            lines = np.minimum(meter.errors_along(motion, half).mean, 1).mean(1 - axis)
             at_edges = lines[motion.depths(half) <= 0]
             if at_edges.size and at_edges.mean() > 4 * np.median(lines) > 0:
                 return True

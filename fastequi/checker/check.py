@@ -8,10 +8,11 @@ import numpy as np
 
 from ..api.translation import parse_shift
 from ..problem.options import Pair, PairLike, pair, parse_options
-from .motion import Meter, gaps_between
-from .probe import Probe, widened
+from .meter import Meter
+from .numerics import epsilon, gaps_between, magnitudes, widened
+from .probe import Probe
 from .report import Report
-from .rounding import epsilon, magnitudes, output_variation
+from .rounding import output_variation
 from .verdicts import judge
 from .weighing import weigh
 
@@ -53,23 +54,20 @@ def check_equivariance(
     if torch and isinstance(f, torch.nn.Module) and type(x) is np.ndarray:
         x = torch.from_numpy(x.astype(x.dtype.newbyteorder("=")))
 
-    probe = Probe(f, x, parse_options(layout=layout, device=device))
-    _refuse_unsupported(probe, asked, given)
-    scale = output_variation(probe)
-    _refuse_randomness(probe, scale, rtol or 0)
-    report = _report(probe, scale, rtol, asked, given)
-    _refuse_randomness(probe, scale, rtol or 0)  # again, in case `f` has learnt from the calls
-    if report.verdict == "broken" and probe.is_image:
-        _refuse_small_image(probe, rtol, given)
+    probe = Probe(f, x, parse_options(layout=layout, device=device), np.geterr())
+    with np.errstate(all="ignore"):  # any output may hold infinities and NaNs
+        _refuse_unsupported(probe, asked, given)
+        meter = Meter(probe, output_variation(probe), asked, given)
+        _refuse_randomness(meter, rtol or 0)
+        report = _report(meter, rtol)
+        _refuse_randomness(meter, rtol or 0)  # again, in case `f` has learnt from the calls
+        if report.verdict == "broken" and probe.is_image:
+            _refuse_small_image(probe, rtol, given)
     return report
 
 
-def _report(
-    probe: Probe, scale: float, rtol: float | None, asked: list[Pair] | None, given: Pair | None
-) -> Report:
-    if rtol is None:
-        return weigh(probe, scale, asked, given)
-    return judge(Meter(probe, scale, rtol * scale, is_given=True), asked, given)
+def _report(meter: Meter, rtol: float | None) -> Report:
+    return weigh(meter) if rtol is None else judge(meter._replace(tolerance=rtol * meter.scale))
 
 
 def _real(name: str, value: Any) -> float:
@@ -88,8 +86,7 @@ def _parse_shifts(shifts: Any) -> list[Pair]:
 
 def _refuse_unsupported(probe: Probe, asked: list[Pair] | None, given: Pair | None) -> None:
     image = widened(probe.image)
-    with np.errstate(all="ignore"):
-        spread = abs(image - image[..., :1, :1]) > epsilon(probe.host.dtype) * magnitudes(image)
+    spread = abs(image - image[..., :1, :1]) > epsilon(probe.host.dtype) * magnitudes(image)
     if not (spread | (np.isnan(image) != np.isnan(image[..., :1, :1]))).any():
         raise ValueError("x is a constant image, so shifting it shows nothing; try random noise")
     for axis in (0, 1):
@@ -102,8 +99,8 @@ def _refuse_unsupported(probe: Probe, asked: list[Pair] | None, given: Pair | No
         raise ValueError(f"shifts must hold one that moves x, of size {probe.size}; got {asked}")
 
 
-def _refuse_randomness(probe: Probe, scale: float, rtol: float) -> None:
-    error = gaps_between(probe.fresh_output((0, 0)), probe.base).max() / scale
+def _refuse_randomness(meter: Meter, rtol: float) -> None:
+    error = gaps_between(meter.probe.fresh_output((0, 0)), meter.probe.base).max() / meter.scale
     if error > rtol:
         raise ValueError(
             f"f is not deterministic: two calls on x differ by {error:.2g} of the variation. "
@@ -119,7 +116,7 @@ def _refuse_small_image(probe: Probe, rtol: float | None, given: Pair | None) ->
     rows, columns = (1 if n == 1 else max(3, _SMALLEST_RETRY // n | 1) for n in probe.size)
     try:
         larger = probe.enlarged((rows, columns))
-        report = _report(larger, output_variation(larger), rtol, None, given)
+        report = _report(Meter(larger, output_variation(larger), None, given), rtol)
     except Exception:  # `f` is the caller's, and may take only one size
         return
     if report.verdict not in ("broken", "invariant"):

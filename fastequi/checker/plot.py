@@ -12,20 +12,21 @@ try:
 except ImportError as error:
     raise ImportError("plots need Matplotlib: pip install 'fastequi[plot]'") from error
 
-from .probe import widened
-from .report import Evidence, Report
+from ..problem.options import Pair
+from .evidence import Evidence
+from .numerics import widened
 
 _EXACT = "#e8f1f8"
 
 
-def draw(report: Report, evidence: Evidence) -> Any:
+def draw(title: str, errors: dict[Pair, float], rtol: float, evidence: Evidence) -> Any:
     figure, (output, where, how) = plt.subplots(
         1, 3, figsize=(11, 3.9), layout="constrained", width_ratios=(1, 1.1, 1.35)
     )
-    figure.suptitle(textwrap.fill(str(report), 135), x=0.01, ha="left", fontsize=10)
-    errors = np.concatenate([evidence.error_map.ravel(), list(report.errors.values())])
-    top = max(errors[np.isfinite(errors)].max(initial=0), 1.0)
-    least = min(errors[errors > 0].min(initial=1.0), max(report.rtol, 1e-16), 1e-3)
+    figure.suptitle(textwrap.fill(title, 135), x=0.01, ha="left", fontsize=10)
+    drawn = np.concatenate([evidence.error_map.ravel(), list(errors.values())])
+    top = drawn[np.isfinite(drawn)].max(initial=1.0)
+    least = min(drawn[drawn > 0].min(initial=1.0), max(rtol, 1e-16), 1e-3)
     floor = 10 ** np.floor(np.log10(max(least, 1e-18)))
 
     def shown(values: Any) -> Any:
@@ -41,31 +42,29 @@ def draw(report: Report, evidence: Evidence) -> Any:
         output.set(title="f(x), first sample", xlabel="output")
         output.plot(values.ravel(), ".", color="0.3")
         where.plot(shown(evidence.error_map).ravel(), ".", color="C3")
-        _error_axis(where, "output", floor, top, report.rtol)
-
-    if report.verdict == "interior":
-        where.set_title(f"{where.get_title()}:\nat the edges, and where they moved to")
+        _error_axis(where, "output", floor, top, rtol)
 
     series = {
-        "down": ("v", [shift for shift in report.errors if not shift[1]]),
-        "across": (">", [shift for shift in report.errors if shift[1] and not shift[0]]),
-        "both": ("D", [shift for shift in report.errors if all(shift)]),
+        "down": ("v", [shift for shift in errors if not shift[1]]),
+        "across": (">", [shift for shift in errors if shift[1] and not shift[0]]),
+        "both": ("D", [shift for shift in errors if all(shift)]),
     }
     for label, (marker, shifts) in series.items():
         if shifts:
-            heights = shown([report.errors[shift] for shift in shifts])
+            heights = shown([errors[shift] for shift in shifts])
             how.plot(_distances(shifts), heights, marker, fillstyle="none", label=label)
     if inside := evidence.interior_errors:
+        where.set_title(f"{where.get_title()}:\nat the edges, and where they moved to")
         heights = shown(list(inside.values()))
         how.plot(_distances(list(inside)), heights, "k+", label="clear of the border")
     how.set_title("Largest error for each shift")
-    _error_axis(how, "shift, in input cells", floor, top, report.rtol)
+    _error_axis(how, "shift, in input cells", floor, top, rtol)
     how.legend(fontsize=8, loc="center right")
     for axes in (output, where, how):
         axes.title.set_fontsize(10)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     how.set_xscale("symlog", base=2, linthresh=8, linscale=2)
-    farthest = _distances(list(report.errors)).max()
+    farthest = _distances(list(errors)).max()
     ticks = [1, 2, 4, 6, *(2**power for power in range(3, int(farthest).bit_length()))]
     how.set(xticks=ticks, xlim=(0, max(9, 1.2 * farthest)))
     how.xaxis.set_major_formatter(ScalarFormatter())

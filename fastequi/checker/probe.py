@@ -15,6 +15,7 @@ from ..problem import dtypes, geometry
 from ..problem.arrays import Array
 from ..problem.meaning import is_chunked, refuse_loading
 from ..problem.options import Options, Pair
+from .numerics import differs
 
 _KEPT_OUTPUTS = 8
 
@@ -22,8 +23,9 @@ _KEPT_OUTPUTS = 8
 class Probe:
     """`f` on `x`. Outputs are (samples, channels, rows, columns); a vector's has one pixel."""
 
-    def __init__(self, f: Callable[[Any], Any], x: Any, options: Options) -> None:
-        self.f, self.x, self.options = f, x, options
+    def __init__(self, f: Callable[[Any], Any], x: Any, options: Options, errstate: Any) -> None:
+        """`errstate` says what NumPy does about floating-point errors within `f`."""
+        self.f, self.x, self.options, self.errstate = f, x, options, errstate
         refuse_loading("x", x)
         with _inference(f):
             self.host = as_array("x", x)
@@ -50,17 +52,15 @@ class Probe:
         return self._canonical(y)
 
     def _call(self, shift: Pair) -> Array:
-        with _inference(self.f):
+        layout, device = self.options.layout, self.options.device
+        with _inference(self.f), np.errstate(**self.errstate):
             # Each call gets its own copy and gives one, in case `f` writes to either.
-            y = self.f(
-                translate(self.x, shift, layout=self.options.layout, device=self.options.device)
-            )
-        if y is None or isinstance(y, tuple | Mapping) or _is_ragged(y):
-            raise TypeError(
-                f"f must return one array, got {type(y).__name__}; wrap it to pick the array, as "
-                "in lambda x: f(x)[0]"
-            )
-        with _inference(self.f):
+            y = self.f(translate(self.x, shift, layout=layout, device=device))
+            if y is None or isinstance(y, tuple | Mapping) or _is_ragged(y):
+                raise TypeError(
+                    f"f must return one array, got {type(y).__name__}; wrap it to pick the array, "
+                    "as in lambda x: f(x)[0]"
+                )
             y = as_array("the result of f", y).copy()
         dtypes.check("the result of f", y.dtype)
         if y.size == 0:
@@ -69,17 +69,18 @@ class Probe:
 
     def _canonical(self, y: Array) -> Array:
         """Find the spatial axes of an output, if it has any."""
-        rank, first = self.host.ndim, self.host.shape[0]
+        rank, first, rows = self.host.ndim, self.host.shape[0], self.size[0]
         is_batch = rank == 4 and y.ndim > 0 and len(y) == first
-        if y.ndim == 2 and (is_batch or y.shape != self.size):
-            one_row = len(y) == 1 < self.size[0]
-            if is_batch or one_row or (rank == 3 and len(y) == first != self.size[0]):
-                return y[..., None, None]
         if y.ndim < 2:
             return y.reshape(first if is_batch else 1, -1, 1, 1)
+        if y.ndim == 2:
+            is_one_row = len(y) == 1 < rows
+            has_a_row_per_channel = rank == 3 and len(y) == first != rows
+            if is_batch or is_one_row or has_a_row_per_channel:  # vectors, and no image
+                return y[..., None, None]
         # The input's layout, unless only the other one shows the input's size.
         usual, other = y.shape[-2:], y.shape[-3:-1]
-        channels_last = self.options.layout == "NHWC" and y.ndim > 2 + (is_batch and y.ndim == 3)
+        channels_last = self.options.layout == "NHWC" and y.ndim > (3 if is_batch else 2)
         if (usual == self.size) != (other == self.size):
             channels_last = other == self.size
         y = np.moveaxis(y, -1, -3) if channels_last else y
@@ -96,37 +97,26 @@ class Probe:
         """The same function on a larger image, of pixels drawn from the first sample of `x`."""
         draw, size = np.random.default_rng(0).integers, np.multiply(self.size, factors)
         large = self.image[:1, :, draw(self.size[0], size=size), draw(self.size[1], size=size)]
-        return self._on(large)
+        return self._on(large, self.errstate)
 
     def with_image(self, image: Array) -> "Probe | None":
         """The same function on other values, or None if it does not take them."""
         try:
-            with np.errstate(all="ignore"):
-                other = self._on(image.astype(self.host.dtype))
+            other = self._on(image.astype(self.host.dtype), {"all": "ignore"})
         except Exception:  # `f` is the caller's, and may check its input
             return None
         return other if other.base.shape == self.base.shape else None
 
-    def _on(self, image: Array) -> "Probe":
+    def _on(self, image: Array, errstate: Any) -> "Probe":
+        """`f` gets `image` with the axes of `x`, and as the same kind of array."""
         missing = [axis for axis in range(4) if axis not in self._axes.order]
         x = image.transpose(*missing, *self._axes.order).reshape(self._axes.pick(image.shape))
         x = np.ascontiguousarray(x, dtypes.native(x.dtype))
         if is_chunked(self.x):
-            return Probe(self.f, sys.modules["dask.array"].from_array(x), self.options)
-        return Probe(self.f, placed(x, origin_of("x", self.x)), self.options)
-
-
-def differs(a: Array, b: Array) -> Array:
-    """Where two arrays are not equal. NaN equals NaN."""
-    return (a != b) & ((a == a) | (b == b))
-
-
-def wide_type(y: Array) -> type:
-    return complex if y.dtype.kind == "c" else float
-
-
-def widened(y: Array) -> Array:
-    return y.astype(wide_type(y), copy=False)
+            x = sys.modules["dask.array"].from_array(x)
+        else:
+            x = placed(x, origin_of("x", self.x))
+        return Probe(self.f, x, self.options, errstate)
 
 
 def _is_ragged(y: Any) -> bool:

@@ -1,32 +1,15 @@
 """What `check_equivariance` found, and the words for it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..problem.arrays import Array
 from ..problem.options import Pair
+from .evidence import Evidence
 
 _FLOAT32_ROUNDING = 1e-4
 
 
-class Evidence(NamedTuple):
-    """What the words and the plot are made from."""
-
-    size: Pair  # of the input
-    output: Array  # f(x), as (samples, channels, rows, columns)
-    shift: Pair  # the one that shows the cause best
-    error_map: Array  # for that shift
-    residue: float  # the largest error where the verdict allows none
-    interior_errors: dict[Pair, float]
-    means: Mapping[Pair, Array] = {}  # of each row and column where the verdict allows no error
-
-    @property
-    def is_image(self) -> bool:
-        return self.output.shape[2:] != (1, 1)
-
-
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Report:
     """The result of `check_equivariance`. Print it, or call `plot`.
 
@@ -47,19 +30,19 @@ class Report:
     bitwise: bool
     errors: dict[Pair, float]
     stride: int | Pair
-    upsampling: int | Pair
-    border: int
-    consistency: float | None
+    upsampling: int | Pair = 1
+    border: int = 0
+    consistency: float | None = None
     causes: tuple[str, ...]
     rtol: float
-    _evidence: Evidence = field(compare=False)
     fades: bool = False
+    _evidence: Evidence = field(compare=False)
 
     def plot(self) -> Any:
         """A Matplotlib figure of where the error lies, and how it varies with the shift."""
         from .plot import draw
 
-        return draw(self, self._evidence)
+        return draw(str(self), self.errors, self.rtol, self._evidence)
 
     def __repr__(self) -> str:
         sentences = [self._finding(), *map(self._cause, self.causes)]

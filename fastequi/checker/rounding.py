@@ -10,13 +10,13 @@ import numpy as np
 
 from ..problem import dtypes
 from ..problem.arrays import Array
-from .probe import Probe, widened
+from .numerics import PLANE, epsilon, loudness, magnitudes, variations, widened
+from .probe import Probe
 
 MARGIN = 4  # over the measured rounding, since many shifts each have a chance to exceed it
 _FEW_CELLS = 32  # too few in a plane to measure it apart from the others
 _NOTICED = 0.1  # the share of a plane's cells that a nudge must change
 _LARGEST_NUDGE = 2.0**-6  # of the input's variation
-_PLANE = 2, 3
 
 
 class Rounding(NamedTuple):
@@ -25,35 +25,6 @@ class Rounding(NamedTuple):
     measured: Array
     possible: Array  # also allows for what no input shows, such as rounded coordinates
     mean: float = 0  # a bound on the mean error of the whole output, which no offset raises
-
-
-def epsilon(dtype: dtypes.DType) -> float:
-    if dtypes.kind(dtype) not in "fc":
-        return 0.0
-    return 2.0**-7 if dtype.kind == "V" else float(np.finfo(dtype).eps)
-
-
-def loudness(dtype: dtypes.DType) -> float:
-    """A factor that makes values huge, and leaves room to sum them."""
-    return float(np.finfo("f4" if dtype.kind == "V" else dtype).max) ** 0.5 if epsilon(dtype) else 1
-
-
-def magnitudes(y: Array) -> Array:
-    """Each plane's largest finite magnitude."""
-    wide = widened(y)
-    return np.max(abs(wide), _PLANE, keepdims=True, initial=0, where=np.isfinite(wide))
-
-
-def variations(y: Array) -> Array:
-    """Each plane's range, or its largest magnitude if that is less. Offsets do not add to it."""
-    wide = widened(y)
-    finite = {"axis": _PLANE, "keepdims": True, "where": np.isfinite(wide)}
-    with np.errstate(all="ignore"):
-        ranges = [
-            np.max(part, initial=-np.inf, **finite) - np.min(part, initial=np.inf, **finite)  # type: ignore[call-overload]
-            for part in (wide.real, wide.imag)
-        ]
-        return np.minimum(np.hypot(*np.maximum(ranges, 0)), magnitudes(y))
 
 
 def output_variation(probe: Probe) -> float:
@@ -73,8 +44,7 @@ def is_swallowed(probe: Probe) -> bool:
         return False
 
     def scaled(factor: float) -> Probe:
-        with np.errstate(all="ignore"):
-            return probe.with_image(widened(probe.image) * factor) or probe
+        return probe.with_image(widened(probe.image) * factor) or probe
 
     loud = scaled(min(loudness(probe.host.dtype), 2.0**20))
     if probe.is_image:
@@ -83,8 +53,7 @@ def is_swallowed(probe: Probe) -> bool:
 
 
 def _changes(other: Probe, probe: Probe) -> Array:
-    with np.errstate(all="ignore"):
-        return np.nan_to_num(abs(widened(other.base) - widened(probe.base)), posinf=0)
+    return np.nan_to_num(abs(widened(other.base) - widened(probe.base)), posinf=0)
 
 
 def rounding_of(probe: Probe, variation: float) -> Rounding:
@@ -97,11 +66,12 @@ def rounding_of(probe: Probe, variation: float) -> Rounding:
     varying = np.ones(base.shape, bool)
     if probe.is_image:
         varying = (base != np.roll(base, 1, 2)) | (base != np.roll(base, 1, 3))
-    is_small = varying.sum(_PLANE, keepdims=True) < _FEW_CELLS
+    is_small = varying.sum(PLANE, keepdims=True) < _FEW_CELLS
 
     last_place = unit * magnitudes(base)
     if probe.out_dtype.kind != "V":
         last_place += float(np.finfo(probe.out_dtype).smallest_subnormal)
+    # A generous bound for a long computation: a third of the digits lost.
     usual = working ** (2 / 3) * np.where(is_small, variation, variations(base))
     found = _noise(probe, varying)
     if found is None:
@@ -128,18 +98,19 @@ def _noise(probe: Probe, varying: Array) -> tuple[Array, float] | None:
     # A sum over the image rounds differently only once each term has moved by several places.
     nudge = max(unit, min(unit * (4 if probe.is_image else 32), contrast * 2.0**-12))
     largest, rng = magnitudes(probe.base).max(), np.random.default_rng(0)
-    needed = _NOTICED * varying.sum(_PLANE if probe.is_image else None, keepdims=True)
+    together = PLANE if probe.is_image else None  # a vector's entries notice a nudge as one
+    needed = _NOTICED * varying.sum(together, keepdims=True)
 
     def response(nudge: float) -> _Response | None:
         nudged = probe.with_image(image * (1 - nudge * rng.random(image.shape)))
         if nudged is None:
             return None
         changes = _changes(nudged, probe)
-        changed = ((changes > 0) & varying).sum(_PLANE if probe.is_image else None, keepdims=True)
+        changed = ((changes > 0) & varying).sum(together, keepdims=True)
         # More than this is no rounding but a jump, as over a threshold, unless x's terms cancel.
         jump = min(64 * nudge / contrast, 1 / 32) * largest
         changes = np.minimum(changes, max(jump, min(nudge, 1e-5) * magnitudes(image).max()))
-        return _Response(changes.max(_PLANE, keepdims=True), changed >= needed, changes.mean())
+        return _Response(changes.max(PLANE, keepdims=True), changed >= needed, changes.mean())
 
     trials = [response(nudge) for _ in range(2 if probe.is_image else 6)]
     if not all(trials):

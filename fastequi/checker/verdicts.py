@@ -8,18 +8,22 @@ import numpy as np
 from ..problem.arrays import Array
 from ..problem.options import Pair
 from . import borders
-from .motion import Errors, Meter, along, guessed
-from .probe import Probe, widened
-from .report import Evidence, Report
+from .evidence import Evidence
+from .meter import Errors, Meter, along
+from .motion import find_motion, find_period, guess_motion
+from .numerics import widened
+from .report import Report
 
 _NEAR = 8  # every shift up to this is tried along each axis
 
 
-def _default_shifts(probe: Probe, stride: Pair) -> list[Pair]:
-    """Near shifts along each axis, and far ones that carry the image's middle across the edges."""
+def _shifts(meter: Meter, stride: Pair) -> list[Pair]:
+    """By default, near ones along each axis, and far ones that carry the middle over the edges."""
+    if meter.shifts:
+        return meter.shifts
+    probe = meter.probe
     image = np.nan_to_num(widened(probe.image), posinf=0, neginf=0)
-    with np.errstate(all="ignore"):
-        salience = abs(image - image.mean((2, 3), keepdims=True)).max((0, 1))
+    salience = abs(image - image.mean((2, 3), keepdims=True)).max((0, 1))
     # On a sparse image, a border shows only once a feature reaches it.
     feature = np.unravel_index(salience.argmax(), probe.size)
     shifts = [(1, 1), (-1, 2), (-stride[0], -stride[1])]
@@ -27,9 +31,8 @@ def _default_shifts(probe: Probe, stride: Pair) -> list[Pair]:
         cells = sorted({*range(1, _NEAR + 1), step // 2, step, step + 1, 2 * step})
         shifts += [along(axis, n) for n in cells if n < probe.size[axis]]
     half = np.floor_divide(probe.size, 2)
-    far = [half // 2, half, (half - feature) % probe.size - half]
-    for place in far:
-        shifts.append(tuple(int(n - n % step) for n, step in zip(place, stride, strict=True)))  # type: ignore[arg-type]
+    for far in (half // 2, half, (half - feature) % probe.size - half):
+        shifts.append(tuple(far - far % stride))
     reduced = (_reduced(shift, probe.size) for shift in shifts)
     return [shift for shift in dict.fromkeys(reduced) if any(shift)]
 
@@ -39,59 +42,55 @@ def _reduced(shift: Pair, size: Pair) -> Pair:
     return int(math.fmod(shift[0], size[0])), int(math.fmod(shift[1], size[1]))
 
 
-def judge(meter: Meter, asked: list[Pair] | None, given: Pair | None) -> Report:
-    probe = meter.probe
-    shifts = asked or _default_shifts(probe, given or (1, 1))
-    if probe.is_image and any(meter.change(shift).is_real.any() for shift in shifts):
-        return _follow(meter, asked, given)
-    return _stay(meter, asked, given)
+def judge(meter: Meter) -> Report:
+    shifts = _shifts(meter, meter.stride or (1, 1))
+    if meter.probe.is_image and any(meter.change(shift).is_real.any() for shift in shifts):
+        return _judge_equivariance(meter)
+    return _judge_invariance(meter, shifts)
 
 
-def _stay(meter: Meter, asked: list[Pair] | None, given: Pair | None) -> Report:
+def _judge_invariance(meter: Meter, shifts: list[Pair]) -> Report:
     """The verdict on an output that cannot move, or does not."""
     probe, base = meter.probe, meter.probe.base
-    errors: dict[Pair, float] = {}
     changes: dict[Pair, Errors] = {}
-    kept = {}
+    kept_classes = []
 
     def measure(shifts: list[Pair]) -> None:
         for shift in shifts:
-            if shift not in errors:
+            if shift not in changes:
                 changes[shift] = meter.change(shift)
-                errors[shift] = float(changes[shift].largest.max())
-                kept[shift] = _same_class(probe.output(shift), base)
+                kept_classes.append(_same_class(probe.output(shift), base))
 
-    measure(asked or _default_shifts(probe, given or (1, 1)))
-    moves, stride = any(change.is_real.any() for change in changes.values()), (1, 1)
-    causes: tuple[str, ...] = ()
-    if moves:
-        rows, columns = (meter.period(axis, given) for axis in (0, 1))
-        causes = ("position",)
+    measure(shifts)
+    stride, cause = (1, 1), None
+    if any(change.is_real.any() for change in changes.values()):
+        rows, columns = (find_period(meter, axis) for axis in (0, 1))
         if rows and columns and (rows, columns) != (1, 1):
-            stride, causes = (rows, columns), ("stride",)
-            measure(asked or _default_shifts(probe, stride))
-        elif given and np.mod(probe.size, given).any():
-            stride, causes = given, ("size",)
+            stride, cause = (rows, columns), "stride"
+            measure(_shifts(meter, stride))
+        elif meter.stride and np.mod(probe.size, meter.stride).any():
+            stride, cause = meter.stride, "size"
+        else:
+            cause = "position"
+    errors = {shift: float(change.largest.max()) for shift, change in changes.items()}
     shown = max(errors, key=errors.__getitem__)
     is_classifier = not probe.is_image and (base.shape[1] > 1 or base.dtype.kind in "biu")
     return Report(
-        "broken" if moves else "invariant",
-        not any(errors.values()),
-        errors,
-        _one_or_pair(stride),
-        1,
-        0,
-        float(np.mean(list(kept.values()))) if is_classifier else None,
-        causes,
-        meter.rtol,
-        Evidence(
-            probe.size,
-            base,
-            shown,
-            changes[shown].largest,
-            max(errors.values()),
-            {},
-            {shift: np.full(1, change.mean.mean()) for shift, change in changes.items()},
+        verdict="broken" if cause else "invariant",
+        bitwise=not any(errors.values()),
+        errors=errors,
+        stride=_one_or_pair(stride),
+        consistency=float(np.mean(kept_classes)) if is_classifier else None,
+        causes=(cause,) if cause else (),
+        rtol=meter.rtol,
+        _evidence=Evidence(
+            size=probe.size,
+            output=base,
+            shift=shown,
+            error_map=changes[shown].largest,
+            residue=errors[shown],
+            interior_errors={},
+            means={shift: np.full(1, change.mean.mean()) for shift, change in changes.items()},
         ),
     )
 
@@ -106,17 +105,15 @@ def _one_or_pair(values: Any) -> Any:
     return values[0] if values[0] == values[1] else tuple(values)
 
 
-def _follow(meter: Meter, asked: list[Pair] | None, given: Pair | None) -> Report:
+def _judge_equivariance(meter: Meter) -> Report:
     """The verdict on an image that moves."""
-    probe = meter.probe
-    found = [meter.motion(axis, given) for axis in (0, 1)]
-    rows, columns = (
-        found[axis] or guessed(meter.still(axis), given and given[axis]) for axis in (0, 1)
-    )
+    probe, given = meter.probe, meter.stride or (None, None)
+    found = [find_motion(meter, axis) for axis in (0, 1)]
+    rows, columns = (found[axis] or guess_motion(meter, axis, given[axis]) for axis in (0, 1))
     motions, stride = (rows, columns), (rows.stride, columns.stride)
 
     # The verdict also rests on the shifts that showed the stride.
-    listed = asked or _default_shifts(probe, stride)
+    listed = _shifts(meter, stride)
     units = [along(axis, n) for axis in (0, 1) for n in (1, stride[axis])]
     tried = dict.fromkeys(_reduced(shift, probe.size) for shift in listed + units)
     maps = {shift: meter.error_map(shift, motions) for shift in tried}
@@ -134,11 +131,13 @@ def _follow(meter: Meter, asked: list[Pair] | None, given: Pair | None) -> Repor
     elif all(found) and borders.is_border(meter, multiples, motions, widths):
         verdict = "interior"
         claimed = {shift: borders.interior(shift, motions, widths) for shift in multiples}
-        causes = ["border"] * (max(widths) > 0 or "size" not in causes) + causes
+        if max(widths) > 0 or "size" not in causes:
+            causes.insert(0, "border")
     else:
         verdict, claimed = "broken", dict.fromkeys(maps, everywhere)
-        causes = ["border" if borders.is_worst_at_edges(meter, given) else "position"]
-    residues = {s: float(maps[s].largest[where].max(initial=0)) for s, where in claimed.items()}
+        causes = ["border" if borders.is_worst_at_edges(meter) else "position"]
+    residues = {s: float(maps[s].largest[at].max(initial=0)) for s, at in claimed.items()}
+    means = {s: _line_means(maps[s], at) for s, at in claimed.items() if any(s) and at.any()}
 
     is_interior = verdict == "interior"
     if is_interior:  # a quarter turn parts the edges from where they used to be
@@ -146,29 +145,24 @@ def _follow(meter: Meter, asked: list[Pair] | None, given: Pair | None) -> Repor
     else:
         shown = max(maps, key=lambda s: (maps[s].is_real.sum(), maps[s].largest.max()))
     return Report(
-        verdict,
-        not any(residues.values()),
-        {shift: float(maps[_reduced(shift, probe.size)].largest.max()) for shift in listed},
-        _one_or_pair(stride),
-        _one_or_pair([max(motion.step, 1) for motion in motions]),
-        max(widths) if is_interior else 0,
-        None,
-        tuple(causes),
-        meter.rtol,
-        Evidence(
-            probe.size,
-            probe.base,
-            shown,
-            maps[shown].largest,
-            max(residues.values()),
-            residues if is_interior else {},
-            {
-                s: _line_means(maps[s], where)
-                for s, where in claimed.items()
-                if any(s) and where.any()
-            },
+        verdict=verdict,
+        bitwise=not any(residues.values()),
+        errors={shift: float(maps[_reduced(shift, probe.size)].largest.max()) for shift in listed},
+        stride=_one_or_pair(stride),
+        upsampling=_one_or_pair([max(motion.step, 1) for motion in motions]),
+        border=max(widths) if is_interior else 0,
+        causes=tuple(causes),
+        rtol=meter.rtol,
+        fades=is_interior and fades,
+        _evidence=Evidence(
+            size=probe.size,
+            output=probe.base,
+            shift=shown,
+            error_map=maps[shown].largest,
+            residue=max(residues.values()),
+            interior_errors=residues if is_interior else {},
+            means=means,
         ),
-        is_interior and bool(fades),
     )
 
 
