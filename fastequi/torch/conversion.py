@@ -15,8 +15,8 @@ from ..problem.options import ModeLike, one_of, parse_options
 from . import modules
 from .operators.window import two
 from .rules import CIRCULAR, Rules
-from .runtime import following
 from .runtime.methods import ruled
+from .runtime.names import PADDING, WINDOW, matches
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _RESAMPLERS = (
@@ -50,10 +50,9 @@ def convert(
     modes = None if padding_mode is None else parse_options(padding_mode=padding_mode).modes
     if modes:
         modes = two(["zeros" if mode == "constant" else mode for mode in modes])
-    if (
-        downsample is not None
-        and one_of("downsample", downsample, ("polyphase", "blur")) == "polyphase"
-    ):
+    if downsample is not None:
+        one_of("downsample", downsample, ("polyphase", "blur"))
+    if downsample == "polyphase":
         if modes not in (None, CIRCULAR):
             raise ValueError(
                 f"downsample='polyphase' needs circular padding, got padding_mode={padding_mode!r}"
@@ -64,8 +63,9 @@ def convert(
     def rules_for(name: str) -> Rules:
         return Rules(modes, downsample, name or kind, kind, is_whole=not name)
 
+    scanned: set[Any] = set()
     for name, module in _layers(model):
-        _check(module, rules_for(name))
+        _check(module, rules_for(name), scanned)
     with _CopyingResults():
         converted = copy.deepcopy(model)
     for name, module in _layers(converted):
@@ -95,14 +95,14 @@ def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return (pair for pair in model.named_modules() if pair[1] not in of_weights)
 
 
-def _check(module: Any, rules: Rules) -> None:
+def _check(module: Any, rules: Rules, scanned: set[Any]) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError(
             f"layer {rules.name!r} is TorchScript; convert the model before scripting it"
         )
     is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.cls_to_become
     # It would change its class when it first runs, and lazy buffers cannot be copied.
-    if is_lazy and (_is_converted(module, rules) or list(module.buffers())):
+    if is_lazy and (_changes_class(module, rules) or list(module.buffers())):
         raise ValueError(f"layer {rules.name!r} is lazy; run the model once before converting it")
     if not rules.changes_anything:
         return
@@ -115,26 +115,26 @@ def _check(module: Any, rules: Rules) -> None:
         raise rules.refusal("a GraphModule rewrites its own forward; put it in an nn.Sequential")
     if not isinstance(vars(module).get("forward", module.train), MethodType):
         raise rules.refusal("its forward was replaced on the instance; do that after converting")
-    for function in _scripted_functions(module):
+    for function in _scripted_functions(module, scanned):
         for line in str(function.inlined_graph).splitlines():
             name = line.partition("aten::")[2].partition("(")[0]
-            if following.is_window(name) or following.is_padding(name):
+            if matches(name, WINDOW) or matches(name, PADDING):
                 raise rules.refusal(
                     f"no rule reaches {name} in the TorchScript function {function.name}"
                 )
 
 
-def _scripted_functions(module: nn.Module) -> Iterator[Any]:
-    """Those that the module's methods name, themselves or through other functions."""
-    members = [vars(kind) for kind in type(module).__mro__ if not _is_pytorchs(kind)]
-    pending = [value for names in (vars(module), *members) for value in names.values()]
-    seen = set()
+def _scripted_functions(module: nn.Module, scanned: set[Any]) -> Iterator[Any]:
+    """Those that the module's methods reach, other than by a class or function in `scanned`."""
+    kinds = [kind for kind in type(module).__mro__ if not (kind in scanned or _is_pytorchs(kind))]
+    scanned.update(kinds)
+    pending = [value for owner in (module, *kinds) for value in vars(owner).values()]
     while pending:
         value = pending.pop()
         if isinstance(value, torch.jit.ScriptFunction):
             yield value
-        elif isinstance(value, FunctionType) and not (value in seen or _is_pytorchs(value)):
-            seen.add(value)
+        elif isinstance(value, FunctionType) and not (value in scanned or _is_pytorchs(value)):
+            scanned.add(value)
             pending += [value.__globals__.get(name) for name in value.__code__.co_names]
             pending += inspect.getclosurevars(value).nonlocals.values()
 
@@ -143,7 +143,7 @@ def _is_pytorchs(thing: Any) -> bool:
     return (thing.__module__ or "").startswith("torch.")
 
 
-def _is_converted(module: nn.Module, rules: Rules) -> bool:
+def _changes_class(module: nn.Module, rules: Rules) -> bool:
     if isinstance(module, (modules.Converted, *modules.LAYERS)):
         return True
     kind = modules.base_of(module)
@@ -152,7 +152,7 @@ def _is_converted(module: nn.Module, rules: Rules) -> bool:
 
 
 def _convert(module: Any, rules: Rules) -> None:
-    if not _is_converted(module, rules):
+    if not _changes_class(module, rules):
         return
     if isinstance(module, modules.Converted) and module.fastequi_options:
         if not rules.changes_anything:
@@ -165,7 +165,6 @@ def _convert(module: Any, rules: Rules) -> None:
         if rules.is_polyphase and rules.modes != CIRCULAR:
             raise rules.refusal("it must keep its circular padding")
     modules.give_rules(module, rules)
-    modules.pad_as(module, rules)
 
 
 def _rebind(module: nn.Module) -> None:

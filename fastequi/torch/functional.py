@@ -11,7 +11,7 @@ from ..problem import dtypes, geometry
 from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
 from .internals import sizes
 from .operators.arguments import promoted
-from .operators.window import Window, parse
+from .operators.window import WindowParams, parse
 from .runtime.passes import call_layer
 from .runtime.symbolic import record
 
@@ -31,10 +31,10 @@ def _apply(
     exact: bool, transposed: tuple[Any, Any] | None = None,
 ) -> Tensor:  # fmt: skip
     """Run on four axes, channels first. `transposed` is the output's padding and size."""
+    options = stride, padding, dilation, groups, mode, fill, activation, layout, flip
     if not isinstance(x, Tensor):
         if isinstance(x, Proxy):
-            options = stride, padding, dilation, groups, mode, fill, activation, layout, flip, dtype
-            return record(x, _apply, name, x, weight, bias, *options, exact, transposed)
+            return record(x, _apply, name, x, weight, bias, *options, dtype, exact, transposed)
         raise TypeError(
             f"{name} must be a tensor, got {type(x).__name__}; other arrays go to fastequi itself"
         )
@@ -44,11 +44,10 @@ def _apply(
         raise ValueError(
             f"weight must have shape (O, C/groups, kH, kW) or (kH, kW), got {tuple(weight.shape)}"
         )
-    options = stride, padding, dilation, groups, mode, fill, activation, layout, flip, None
-    fields, activation, slope = parse(*sizes(weight)[-2:], *options, exact)
-    window = Window(*fields)
+    fields, activation, slope = parse(*sizes(weight)[-2:], *options, None, exact)
+    window = WindowParams(*fields)
     if not 2 <= rank <= 4 or (shares_kernel and not torch.compiler.is_compiling()):
-        geometry.image_axes(tuple(sizes(x)), layout, None, name)
+        geometry.image_axes(tuple(sizes(x)), layout, None, name)  # raises for a doubtful shape
 
     x, weight, bias = promoted(x, weight, bias, window.fill, dtype)
     if layout == "NHWC" and rank > 2:
@@ -66,7 +65,7 @@ def _apply(
         weight, window = weight.expand(channels, 1, -1, -1), window._replace(groups=int(channels))
 
     if transposed:
-        y = call_layer("spread", x, weight, bias, window, *transposed)
+        y = call_layer("convolve_transposed", x, weight, bias, window, *transposed)
     else:
         y = call_layer("convolve", x, weight, bias, window, activation, slope)
     if layout == "NHWC":

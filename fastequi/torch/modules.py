@@ -207,9 +207,6 @@ def give_rules(module: Any, rules: Rules) -> None:
     module.__class__ = kind
     if rules.changes_anything:
         module.fastequi_options = dataclasses.asdict(rules)
-
-
-def pad_as(module: Any, rules: Rules) -> None:
     if rules.modes and isinstance(module, _Convolution):
         module.padding_mode = rules.padding_mode
         if isinstance(module, Conv2d):
@@ -226,7 +223,6 @@ def _upgrade(module: Any) -> None:
     if rules := vars(module).pop("fastequi_rules", None):
         rules.is_whole = rules.name == base_of(module).__name__
         give_rules(module, rules)
-        pad_as(module, rules)
 
 
 # Pickles name the public path, so that this file may move.

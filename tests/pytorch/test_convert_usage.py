@@ -320,6 +320,8 @@ def test_torchscript_is_refused():
 
     with pytest.raises(ValueError, match="avg_pool2d in the TorchScript function halve"):
         polyphase(Does(lambda m, x: halve(x)))
+    with pytest.raises(ValueError, match=r"layer '1' .* TorchScript function halve"):
+        polyphase(nn.Sequential(Does(lambda m, x: x), Does(lambda m, x: halve(x))))
     with pytest.raises(TypeError, match=r"use torch\.jit\.trace"):
         torch.jit.script(convert(Does(None), "circular"))
 

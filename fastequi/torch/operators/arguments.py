@@ -11,17 +11,15 @@ from ...problem.gradients import transposed_size
 from ...problem.options import pair
 from ..internals import constant, is_exported_to_onnx, is_recorded, is_traced, sizes
 from . import convolutions
-from .window import Window
+from .window import WindowParams
 
 _pair = constant(lambda *arguments: pair(*arguments))
 
 
 @constant
 def _result_type(x: Any, weight: Any, bias: Any, fill: complex, wanted: Any) -> torch.dtype:
-    given: Any = (
-        t and dtypes.of_torch(name, t) for name, t in (("x", x), ("weight", weight), ("bias", bias))
-    )
-    x, weight, bias = given
+    x, weight = dtypes.of_torch("x", x), dtypes.of_torch("weight", weight)
+    bias = bias and dtypes.of_torch("bias", bias)
     result = dtypes.resolve(x, weight, bias, fill, wanted and dtypes.requested(wanted)).result
     if dtypes.kind(result) not in "fc":
         raise TypeError(f"dtype={wanted} has no gradient; use a floating type, or fastequi.conv2d")
@@ -46,32 +44,32 @@ def per_channel(bias: Tensor | None, channels: int) -> Tensor | None:
     return bias.expand(channels) if bias is not None and bias.dim() == 0 else bias
 
 
-def _sizes(
-    values: Any, kernel: Any, window: Window, output_padding: Any, wanted: Any
+def _transposed_sizes(
+    given: Any, kernel: Any, window: WindowParams, output_padding: Any, wanted: Any
 ) -> tuple[Any, list[int]]:
     """The result's size, and the rows and columns that y lacks for it."""
-    least = [(values[a] - 1) * window.stride[a] + window.excess(kernel, a) for a in (0, 1)]
+    least = [(given[a] - 1) * window.stride[a] + window.excess(kernel, a) for a in (0, 1)]
     extra = _pair("output_padding", output_padding, 0)
     if wanted is not None and not isinstance(wanted, tuple | list):
         wanted = wanted, wanted
     size = transposed_size(least, window.stride, window.dilation, extra, wanted)
-    return size, [n - have for n, have in zip(window.outputs(size, kernel), values, strict=True)]
+    return size, [n - have for n, have in zip(window.outputs(size, kernel), given, strict=True)]
 
 
-_recall_sizes = remembered(_sizes, trusted=3)
+_recall_sizes = remembered(_transposed_sizes, trusted=3)
 
 
-def spread(
+def convolve_transposed(
     y: Tensor,
     weight: Tensor,
     bias: Any,
-    window: Window,
+    window: WindowParams,
     output_padding: Any,
     output_size: Any = None,
 ) -> Tensor:
     """The transposed operator, given either way to name its size."""
     given, (_, outputs, *kernel) = sizes(y)[2:], sizes(weight)
-    find = _sizes if is_recorded() else _recall_sizes
+    find = _transposed_sizes if is_recorded() else _recall_sizes
     size, missing = find(given, tuple(kernel), window, output_padding, output_size)
     # With more output padding than stride, y stands for a larger one that ends in zeros.
     if missing[0] or missing[1]:

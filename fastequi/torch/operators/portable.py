@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ...kernels.rules import padding
 from ..internals import fixed, sizes
-from .window import Window
+from .window import WindowParams
 
 _CONSTANT = "zeros", "constant"
 
@@ -56,7 +56,7 @@ def _pad_axis(x: Tensor, axis: int, before: int, after: int, mode: str, fill: An
     return torch.cat([*map(source, ahead), x, *map(source, behind)], axis)
 
 
-def pad(x: Tensor, window: Window) -> Tensor:
+def pad(x: Tensor, window: WindowParams) -> Tensor:
     for axis, mode in enumerate(window.modes):
         before, after = window.padding[2 * axis : 2 * axis + 2]
         if before or after:
@@ -65,13 +65,13 @@ def pad(x: Tensor, window: Window) -> Tensor:
     return x
 
 
-def _natively_padded(window: Window) -> tuple[int, int] | None:
+def _natively_padded(window: WindowParams) -> tuple[int, int] | None:
     top, bottom, left, right = window.padding
     is_constant = window.row_mode in _CONSTANT and window.column_mode in _CONSTANT
     return (top, left) if is_constant and (top, left) == (bottom, right) else None
 
 
-def conv2d(x: Tensor, weight: Tensor, bias: Any, window: Window) -> Tensor:
+def conv2d(x: Tensor, weight: Tensor, bias: Any, window: WindowParams) -> Tensor:
     widths = None if window.fill else _natively_padded(window)
     weight, bias = weight.to(x.dtype), bias if bias is None else bias.to(x.dtype)
     options = window.stride, widths or 0, window.dilation, window.groups
@@ -98,7 +98,9 @@ def _fold_axis(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tens
     return inside
 
 
-def conv_transpose2d(y: Tensor, weight: Tensor, bias: Any, size: Any, window: Window) -> Tensor:
+def conv_transpose2d(
+    y: Tensor, weight: Tensor, bias: Any, size: Any, window: WindowParams
+) -> Tensor:
     x = functional.conv_transpose2d(
         y, weight.to(y.dtype), None, window.stride, 0, 0, window.groups, window.dilation
     )
@@ -113,7 +115,7 @@ def conv_transpose2d(y: Tensor, weight: Tensor, bias: Any, size: Any, window: Wi
     return x if bias is None else x + bias.to(x.dtype)[:, None, None]
 
 
-def max_pool2d(x: Tensor, kernel: tuple[int, ...], window: Window) -> Tensor:
+def max_pool2d(x: Tensor, kernel: tuple[int, ...], window: WindowParams) -> Tensor:
     widths = _natively_padded(window)
     x = x if widths else pad(x, window._replace(fill=lowest(x.dtype)))
     return functional.max_pool2d(x, kernel, window.stride, widths or 0, window.dilation)

@@ -1,6 +1,5 @@
 """Register an operator with `torch.library`, with its shapes and its derivatives."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -28,12 +27,12 @@ def _hashable(arguments: Any) -> list[Any]:
 
 
 def operator(name: str, definition: Any) -> Operator:
-    """Register a class with a `schema`, `run` and `fake`.
+    """Register an object with a `schema`, `run` and `fake`.
 
     ONNX export calls its `portable`, which computes the same with PyTorch's own functions.
     One that reads a result on the host says `waits = True`, which keeps it out of CUDA graphs.
-    A differentiable one also has `torch.autograd.Function`'s `setup_context`, `backward` and `jvp`.
-    Its `backward` returns a tuple, which may end after the last tensor's gradient.
+    A differentiable one also has `torch.autograd.Function`'s `setup_context` and `jvp`. Its
+    `gradients` returns a function for each tensor, of which only those that are needed run.
     """
     tags = [torch.Tag.pt2_compliant_tag]
     if getattr(definition, "waits", False):
@@ -70,7 +69,7 @@ def operator(name: str, definition: Any) -> Operator:
     torch.library.register_vmap(op, run_each, lib=_LIBRARY)
     _LIBRARY.impl(name, run_dispatched, "CompositeExplicitAutograd")
     torch.library.register_fake(op, definition.fake, lib=_LIBRARY)
-    has_derivative = hasattr(definition, "backward")
+    has_derivative = hasattr(definition, "gradients")
     eager = _differentiable(op, evaluate, count, definition) if has_derivative else evaluate
 
     def call(*arguments: Any) -> Any:
@@ -92,58 +91,50 @@ def composite(name: str, schema: str, function: Operator) -> Operator:
     return getattr(torch.ops.fastequi, name).default
 
 
-@dataclasses.dataclass
-class _Sealed:
-    """A sequence, kept from `vmap`, which would look for a tangent for each of its items."""
-
-    items: Any
+class _Options(tuple[Any, ...]):
+    """The arguments after the tensors, as one. `vmap` would seek tangents within a plain tuple."""
 
 
-def _opened(arguments: Any) -> list[Any]:
-    return [a.items if isinstance(a, _Sealed) else a for a in arguments]
+def _flat(arguments: Any) -> Any:
+    return arguments[:-1] + arguments[-1]
 
 
 def _differentiable(op: Any, evaluate: Operator, count: int, definition: Any) -> Operator:
     """Register the derivative for compilers and tracers, and return the quicker eager call."""
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        arguments = arguments[:-1] + arguments[-1]
+        arguments = _flat(arguments)
         result = evaluate(*arguments)
         definition.setup_context(ctx, arguments, result)
         return result
 
     def backward(ctx: Any, grad: Tensor) -> Any:
-        gradients = definition.backward(ctx, grad)
-        return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
+        gradients, needs = definition.gradients(ctx, grad), enumerate(ctx.needs_input_grad)
+        return tuple([gradients[index]() if is_needed else None for index, is_needed in needs])
 
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        definition.setup_context(ctx, _hashable(_opened(inputs)), output)
+        definition.setup_context(ctx, _hashable(inputs), output)
 
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
     def function(**members: Any) -> Any:
+        name = "Fastequi" + type(definition).__name__.lstrip("_")
         static = {key: staticmethod(member) for key, member in members.items()}
-        return type(
-            "Fastequi" + definition.__name__.lstrip("_"),
-            (torch.autograd.Function,),
-            {**static, "generate_vmap_rule": True},
-        )
+        return type(name, (torch.autograd.Function,), {**static, "generate_vmap_rule": True})
 
-    # This form costs tens of microseconds less. Its options come as one tuple.
+    # This form costs tens of microseconds less.
     eager = function(forward=forward, backward=backward)
     # torch.library takes no forward derivative, and would silently drop the tangents.
     transformed = function(
-        forward=lambda *arguments: op(*_opened(arguments)),
-        setup_context=setup_context,
+        forward=lambda *arguments: op(*_flat(arguments)),
+        setup_context=lambda ctx, inputs, output: setup_context(ctx, _flat(inputs), output),
         backward=backward,
         jvp=definition.jvp,
     )
 
     def call(*arguments: Any) -> Any:
         if is_transformed():
-            return transformed.apply(
-                *[_Sealed(a) if isinstance(a, tuple | list) else a for a in arguments]
-            )
+            return transformed.apply(*arguments[:count], _Options(arguments[count:]))
         if torch.is_grad_enabled():
             return eager.apply(*arguments[:count], arguments[count:])
         return evaluate(*arguments)

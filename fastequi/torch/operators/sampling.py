@@ -9,7 +9,7 @@ import fastequi
 
 from . import portable
 from .registry import Operator, empty_as, operator
-from .window import Window
+from .window import WindowParams
 
 
 class _MaxPool2d:
@@ -20,56 +20,49 @@ class _MaxPool2d:
         "-> Tensor"
     )
 
-    @staticmethod
-    def run(x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Any:
-        sides = tuple(padding[:2]), tuple(padding[2:])
+    def run(self, x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Any:
+        sides = padding[:2], padding[2:]
         fill = portable.lowest(x.dtype) if "constant" in modes else 0
         return fastequi.max_pool2d(
-            x, tuple(kernel), tuple(stride), sides, padding_mode=modes, fill=fill, layout="NCHW"
+            x, kernel, stride, sides, padding_mode=modes, fill=fill, layout="NCHW"
         )
 
-    @staticmethod
-    def fake(x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Tensor:
-        return empty_as(x, (*x.shape[:2], *Window(stride, padding).outputs(x.shape[2:], kernel)))
+    def fake(self, x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Tensor:
+        return empty_as(
+            x, (*x.shape[:2], *WindowParams(stride, padding).outputs(x.shape[2:], kernel))
+        )
 
 
-def _without_pixels(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape[:2])
+class _GlobalPool:
+    def fake(self, x: Tensor) -> Tensor:
+        return x.new_empty(x.shape[:2])
 
 
-class _GlobalAvgPool2d:
+class _GlobalAvgPool2d(_GlobalPool):
     schema = "(Tensor x) -> Tensor"
-    fake = _without_pixels
 
-    @staticmethod
-    def run(x: Tensor) -> Any:
+    def run(self, x: Tensor) -> Any:
         return fastequi.global_avg_pool2d(x, layout="NCHW")
 
-    @staticmethod
-    def portable(x: Tensor) -> Tensor:
+    def portable(self, x: Tensor) -> Tensor:
         return x.mean((2, 3))
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(self, ctx: Any, inputs: Any, output: Tensor) -> None:
         ctx.shape = inputs[0].shape
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return ((grad / (ctx.shape[2] * ctx.shape[3]))[..., None, None].expand(ctx.shape),)
+    def gradients(self, ctx: Any, grad: Tensor) -> Any:
+        return [lambda: (grad / (ctx.shape[2] * ctx.shape[3]))[..., None, None].expand(ctx.shape)]
 
-    @staticmethod
-    def jvp(ctx: Any, dx: Tensor) -> Tensor:
+    def jvp(self, ctx: Any, dx: Tensor, *_: Any) -> Tensor:
         return global_avg_pool2d(dx)
 
 
-class _GlobalMaxPool2d:
+class _GlobalMaxPool2d(_GlobalPool):
     """For inference, like `max_pool2d`."""
 
     schema = "(Tensor x) -> Tensor"
-    fake = _without_pixels
 
-    @staticmethod
-    def run(x: Tensor) -> Any:
+    def run(self, x: Tensor) -> Any:
         return fastequi.global_max_pool2d(x, layout="NCHW")
 
 
@@ -79,12 +72,10 @@ class _StrongestPhase:
     schema = "(Tensor x, int[] stride) -> Tensor"
     waits = True
 
-    @staticmethod
-    def run(x: Tensor, stride: Any) -> Any:
-        return fastequi.polyphase_downsample2d(x, tuple(stride), layout="NCHW")[1]
+    def run(self, x: Tensor, stride: Any) -> Any:
+        return fastequi.polyphase_downsample2d(x, stride, layout="NCHW")[1]
 
-    @staticmethod
-    def fake(x: Tensor, stride: Any) -> Tensor:
+    def fake(self, x: Tensor, stride: Any) -> Tensor:
         return x.new_empty((x.shape[0], 2), dtype=torch.int64)
 
 
@@ -94,8 +85,7 @@ class _Roll:
     schema = "(Tensor x, Tensor shifts) -> Tensor"
     waits = True
 
-    @staticmethod
-    def run(x: Tensor, shifts: Tensor) -> Any:
+    def run(self, x: Tensor, shifts: Tensor) -> Any:
         if len(x) == 1:
             return fastequi.translate(x, tuple(shifts[0].tolist()), layout="NCHW")
         result = empty_as(x, x.shape)
@@ -103,26 +93,22 @@ class _Roll:
             result[n] = fastequi.translate(x[n : n + 1], tuple(shift), layout="NCHW")[0]
         return result
 
-    @staticmethod
-    def fake(x: Tensor, shifts: Tensor) -> Tensor:
+    def fake(self, x: Tensor, shifts: Tensor) -> Tensor:
         return empty_as(x, x.shape)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(self, ctx: Any, inputs: Any, output: Tensor) -> None:
         ctx.save_for_backward(inputs[1])
         ctx.save_for_forward(inputs[1])
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return roll(grad, -ctx.saved_tensors[0]), None
+    def gradients(self, ctx: Any, grad: Tensor) -> Any:
+        return [lambda: roll(grad, -ctx.saved_tensors[0])]
 
-    @staticmethod
-    def jvp(ctx: Any, dx: Tensor, _: Any) -> Tensor:
+    def jvp(self, ctx: Any, dx: Tensor, *_: Any) -> Tensor:
         return roll(dx, ctx.saved_tensors[0])
 
 
-max_pool2d: Operator = operator("max_pool2d", _MaxPool2d)
-global_avg_pool2d: Operator = operator("global_avg_pool2d", _GlobalAvgPool2d)
-global_max_pool2d: Operator = operator("global_max_pool2d", _GlobalMaxPool2d)
-strongest_phase: Operator = operator("strongest_phase", _StrongestPhase)
-roll: Operator = operator("roll", _Roll)
+max_pool2d: Operator = operator("max_pool2d", _MaxPool2d())
+global_avg_pool2d: Operator = operator("global_avg_pool2d", _GlobalAvgPool2d())
+global_max_pool2d: Operator = operator("global_max_pool2d", _GlobalMaxPool2d())
+strongest_phase: Operator = operator("strongest_phase", _StrongestPhase())
+roll: Operator = operator("roll", _Roll())

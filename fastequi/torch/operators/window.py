@@ -9,9 +9,9 @@ from ...problem.options import parse_options
 from ..internals import constant
 
 
-class Window(NamedTuple):
+class WindowParams(NamedTuple):
     stride: tuple[int, ...]
-    padding: tuple[int, ...]
+    padding: tuple[int, ...]  # top, bottom, left, right
     dilation: tuple[int, ...] = (1, 1)
     groups: int = 1
     row_mode: str = "zeros"
@@ -31,10 +31,13 @@ class Window(NamedTuple):
     def modes(self) -> tuple[str, str]:
         return self.row_mode, self.column_mode
 
-    def linear(self) -> "Window":
+    def with_modes(self, modes: Sequence[str]) -> "WindowParams":
+        return self._replace(row_mode=modes[0], column_mode=modes[1])
+
+    def linear(self) -> "WindowParams":
         return self._replace(fill=0.0) if self.fill else self
 
-    def conjugate(self) -> "Window":
+    def conjugate(self) -> "WindowParams":
         return self._replace(fill=self.fill.conjugate()) if isinstance(self.fill, complex) else self
 
 
@@ -66,9 +69,9 @@ def window_of(
     mode: Any = "zeros",
     fill: complex = 0,
     exact: bool = True,
-) -> Window:
+) -> WindowParams:
     options = stride, padding, dilation, groups, mode, fill, None, None, False, None, exact
-    return Window(*parse(kernel[0], kernel[1], *options)[0])
+    return WindowParams(*parse(kernel[0], kernel[1], *options)[0])
 
 
 def two(value: Any) -> tuple[Any, Any]:

@@ -18,11 +18,14 @@ from torch import Tensor
 from ..internals import constant, sizes
 from ..rules import Rules
 from .cells import LOOSE, MAP, SPECTRUM, Cells
+from .names import CONTRACTION, INTERPOLATION, PADDING, UPSAMPLER, WINDOW, matches
 
 _INTEGERS = int, np.integer, torch.SymInt
+_CROPS = {"indexing", "narrow", "split", "split_with_sizes", "tensor_split", "chunk"}
+_JOINS = {"cat", "concat", "concatenate", *_CROPS}
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     name: str
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -56,8 +59,8 @@ def located(extents: Sequence[int], shape: Sequence[int], near: Sequence[int]) -
     return None
 
 
-def _compared(call: Call, axes: Sequence[int]) -> Cells:
-    """The image's axes are now `axes`, with whatever extents."""
+def _with_new_extents(call: OpCall, axes: Sequence[int]) -> Cells:
+    """The image's axes are now `axes`. Report how their extents have changed."""
     cells, rules = call.cells.at(axes), call.rules
     old, new = call.cells.extents(call.before), cells.extents(call.after)
     if old == new or cells.form != MAP:
@@ -65,19 +68,19 @@ def _compared(call: Call, axes: Sequence[int]) -> Cells:
     rules.resizes(call.name)
     if (new[0] < old[0] or new[1] < old[1]) and call.name not in _CROPS:
         rules.strides(call.name)
-    if (new[0] > old[0] or new[1] > old[1]) and not _is_upsampler(call.name):
+    if (new[0] > old[0] or new[1] > old[1]) and not matches(call.name, UPSAMPLER):
         rules.pads(call.name)
-    return cells._replace(size=(new[0], new[1]))
+    return cells.resized(call.after)
 
 
-def _any_other(call: Call) -> Cells:
+def _any_other(call: OpCall) -> Cells:
     cells, before, after = call.cells, call.before, call.after
     gained, extents = len(after) - len(before), cells.extents(before)
     if cells.form == MAP and gained == 0:
-        return _compared(call, cells.axes)
+        return _with_new_extents(call, cells.axes)
     if cells.form == MAP:
         axes = located(extents, after, [axis + gained for axis in cells.axes])
-        if axes is None and len(after) > 1 and call.name not in CONTRACTIONS:
+        if axes is None and len(after) > 1 and not matches(call.name, CONTRACTION):
             call.rules.resizes(call.name)
             call.rules.strides(call.name)
         return cells.at(axes or ())
@@ -86,7 +89,7 @@ def _any_other(call: Call) -> Cells:
     return cells.at([axis for axis, size in enumerate(after) if size != 1 and size in extents])
 
 
-def _reduction(call: Call) -> Cells:
+def _reduction(call: OpCall) -> Cells:
     cells, before, after = call.cells, call.before, call.after
     if len(after) > len(before) or (cells.form == MAP and math.prod(after) > math.prod(before)):
         return _any_other(call)  # torch.max of two tensors
@@ -100,7 +103,7 @@ def _without(cells: Cells, dims: Sequence[int]) -> Cells:
     return cells.at([a - sum([dim < a for dim in dims]) for a in cells.axes if a not in dims])
 
 
-def _permutation(call: Call) -> Cells:
+def _permutation(call: OpCall) -> Cells:
     rank = len(call.before)
     order = list(range(rank))
     if call.name == "permute":
@@ -143,7 +146,7 @@ def _map_after_reshape(cells: Any, spread: list[list[int]], before: Any, after: 
     return None
 
 
-def _reshape(call: Call) -> Cells:
+def _reshape(call: OpCall) -> Cells:
     cells, before, after = call.cells, call.before, call.after
     if tuple(before) == tuple(after):
         return cells
@@ -185,12 +188,12 @@ def _is_scalar(part: Any) -> bool:
     return isinstance(part, _INTEGERS) or (isinstance(part, Tensor) and part.dim() == 0)
 
 
-def _indexing(call: Call) -> Cells:
+def _indexing(call: OpCall) -> Cells:
     cells, rules, before = call.cells, call.rules, call.before
     parts = index_parts(call.args[1], len(before))
-    kept = [place for place, part in enumerate(parts) if not _is_scalar(part)]
-    places = [place for place, part in enumerate(parts) if part is not None]
-    own = [parts[places[axis]] for axis in cells.axes]
+    kept = [place for place, part in enumerate(parts) if not _is_scalar(part)]  # result's axes
+    places = [place for place, part in enumerate(parts) if part is not None]  # operand's axes
+    own = [parts[places[axis]] for axis in cells.axes]  # the parts that index the image
     if any([step_of(part) > 1 for part in own]):
         rules.strides("indexing")
     if len(before) == 4 and before[0] > 1 and not isinstance(parts[places[0]], slice):
@@ -207,19 +210,18 @@ def _indexing(call: Call) -> Cells:
     if any([is_list(part) for part in parts]):
         return _any_other(call)
     axes = [kept.index(places[axis]) for axis in cells.axes if places[axis] in kept]
-    if cells.form != MAP:
-        return cells.at(axes)
-    if len(axes) < 2:
-        if any([before[a] > 1 for a in cells.axes if places[a] not in kept]):
-            rules.resizes("indexing")
-        return cells.at(axes)
-    new = cells.at(axes).extents(call.after)
+    if cells.form == MAP and any([before[a] > 1 for a in cells.axes if places[a] not in kept]):
+        rules.resizes("indexing")  # it takes one row or column
+    result = cells.at(axes)
+    if result.form != MAP:
+        return result
+    new = result.extents(call.after)
     if rules.is_polyphase and cells.size and new[0] >= cells.size[0] and new[1] >= cells.size[1]:
-        return cells.at(axes)  # only a margin was cut, and what is left still wraps round
-    return _compared(call, axes)
+        return result  # only a margin was cut, and what is left still wraps round
+    return _with_new_extents(call, axes)
 
 
-def _gathered(call: Call) -> Cells:
+def _gathered(call: OpCall) -> Cells:
     """Cells picked by position may be anything, a padded copy too if there are enough of them."""
     if call.cells.form == MAP:
         call.rules.resizes(call.name)
@@ -232,13 +234,13 @@ def _gathered(call: Call) -> Cells:
     return call.cells.loose()
 
 
-def _masked(call: Call) -> Cells:
+def _masked(call: OpCall) -> Cells:
     if call.cells.form == MAP:
         call.rules.strides(call.name)
     return call.cells.loose()
 
 
-def _along(call: Call) -> Cells:
+def _along(call: OpCall) -> Cells:
     """Operations that pick or move cells along the axes that they are given."""
     position, default = _ALONG[call.name]
     dims, cells = call.dims(position, default=default), call.cells
@@ -251,12 +253,12 @@ def _along(call: Call) -> Cells:
             call.rules.resizes(call.name)
         return _without(cells, dims)
     if is_turned and cells.form == MAP:
-        return cells._replace(size=(call.after[cells.axes[0]], call.after[cells.axes[1]]))
+        return cells.resized(call.after)
     call = call._replace(cells=cells)
     return _gathered(call) if on_image and call.name not in ("flip", "roll") else _any_other(call)
 
 
-def _sliding(call: Call) -> Cells:
+def _sliding(call: OpCall) -> Cells:
     """`Tensor.unfold`, which adds an axis at the end for the cells of each window."""
     if call.dims(1, "dimension")[0] not in call.cells.axes:
         return call.cells
@@ -266,7 +268,7 @@ def _sliding(call: Call) -> Cells:
     return call.cells.loose(call.cells.axes)
 
 
-def _fourier(call: Call) -> Cells:
+def _fourier(call: OpCall) -> Cells:
     cells = call.cells
     if call.name.startswith("fft_i") and cells.form == SPECTRUM and cells.size:
         axes = located(cells.size, call.after, (len(call.after) - 2, len(call.after) - 1))
@@ -279,7 +281,7 @@ def _fourier(call: Call) -> Cells:
     return cells._replace(form=SPECTRUM, axes=())
 
 
-def _padding(call: Call) -> Cells:
+def _padding(call: OpCall) -> Cells:
     widths, rank = call.argument(1, "pad", "padding"), len(call.before)
     mode = call.argument(2, "mode", default="constant") if call.name == "pad" else None
     for place, width in enumerate(widths):
@@ -287,13 +289,12 @@ def _padding(call: Call) -> Cells:
             call.rules.resizes(call.name)
             if width > 0:
                 is_flattened = call.cells.form == LOOSE and call.cells.size is not None
-                own = "zeros" if mode == "constant" else None if is_flattened else mode
-                call.rules.pads(call.name, own)
-    cells = call.cells
-    return cells._replace(size=tuple(cells.extents(call.after))) if cells.form == MAP else cells
+                copying = None if is_flattened else mode  # it would copy from the wrong rows
+                call.rules.pads(call.name, "zeros" if mode == "constant" else copying)
+    return call.cells.resized(call.after)
 
 
-def _window(call: Call) -> Cells:
+def _window(call: OpCall) -> Cells:
     """Convolutions, pools and resamplers that have no rule."""
     name, cells, rules, before, after = call.name, call.cells, call.rules, call.before, call.after
     count = _spatial_axes(name) or len(before) - 2
@@ -315,16 +316,16 @@ def _window(call: Call) -> Cells:
         if any([after[axis] < before[axis] for axis in changed]):
             rules.strides(name)
         style = call.argument(3, "mode", default="nearest") if name == "interpolate" else name
-        if _is_interpolation(style):
+        if matches(style, INTERPOLATION):
             rules.interpolates(name)
-    return cells._replace(size=tuple(cells.extents(after))) if cells.form == MAP else cells
+    return cells.resized(after)
 
 
-def _own_padding(call: Call, count: int) -> tuple[str | None, list[Any]]:
+def _own_padding(call: OpCall, count: int) -> tuple[str | None, list[Any]]:
     """The mode in which a window pads, and whether it does along each of its `count` axes."""
     position = _padding_position(call.name)
     if position is None:
-        return None, [not _is_upsampler(call.name) and "adaptive" not in call.name] * count
+        return None, [not matches(call.name, UPSAMPLER) and "adaptive" not in call.name] * count
     widths = call.argument(position, "padding", default=0) if position else 0
     if "pool" in call.name and call.argument(4 if "avg" in call.name else 5, "ceil_mode") is True:
         return None, [True] * count
@@ -335,7 +336,7 @@ def _own_padding(call: Call, count: int) -> tuple[str | None, list[Any]]:
     return "zeros", widths if len(widths) == count else [any(widths)] * count
 
 
-def _opaque(call: Call) -> Cells:
+def _opaque(call: OpCall) -> Cells:
     """Operations that may read any cell, such as `grid_sample` or another library's."""
     if call.cells.axes:
         call.rules.pads(call.name)
@@ -346,8 +347,9 @@ def _opaque(call: Call) -> Cells:
 
 @constant
 def _spatial_axes(name: str) -> int:
+    """How many a window has, or 0 if its name does not say."""
     found = re.search(r"([123])d", name)
-    return int(found[1]) if found else 2 * (name in ("fold", "unfold", "im2col", "col2im"))
+    return int(found[1]) if found else 2 if name in ("fold", "unfold", "im2col", "col2im") else 0
 
 
 @constant
@@ -358,35 +360,9 @@ def _padding_position(name: str) -> int | None:
         r"(max|avg)_pool[123]d(_with_indices)?|unfold|im2col": 3,
         r"(lp|fractional_max)_pool[123]d(_with_indices)?|pixel_unshuffle": 0,
     }
-    return next((place for names, place in known.items() if re.fullmatch(names, name)), None)
+    return next((place for names, place in known.items() if matches(name, names)), None)
 
 
-@constant
-def _is_upsampler(name: str) -> bool:
-    return bool(re.search("upsample|interpolate|pixel_shuffle|repeat_interleave|kron|expand", name))
-
-
-@constant
-def _is_interpolation(name: str) -> bool:
-    return bool(re.search("linear|cubic|lanczos", name))
-
-
-@constant
-def is_window(name: str) -> bool:
-    return bool(re.search("conv(?!ert)|pool|fold|2col|2im|upsample|interpolate|pixel_", name))
-
-
-@constant
-def is_padding(name: str) -> bool:
-    return bool(re.fullmatch(r"pad|constant_pad_nd|\w+_pad[123]d", name))
-
-
-_CROPS = {"indexing", "narrow", "split", "split_with_sizes", "tensor_split", "chunk"}
-_JOINS = {"cat", "concat", "concatenate", *_CROPS}
-CONTRACTIONS = {
-    "matmul", "bmm", "baddbmm", "einsum", "tensordot", "linear",
-    "scaled_dot_product_attention", "multi_head_attention_forward",
-}  # fmt: skip
 # The position of each one's axes among its arguments, and their default.
 _ALONG = {
     "flip": (1, ()), "rot90": (2, (0, 1)), "roll": (2, ()), "select": (1, ()), "unbind": (1, 0),
@@ -394,40 +370,33 @@ _ALONG = {
     "scatter_add": (1, ()), "scatter_reduce": (1, ()), "index_add": (1, ()), "index_copy": (1, ()),
     "diff": (2, -1),
 }  # fmt: skip
-_FOLLOWERS: dict[Callable[[Call], Cells], str] = {
-    _reduction: "sum nansum mean nanmean prod amax amin aminmax max min argmax argmin std var "
-    "std_mean var_mean norm linalg_norm linalg_vector_norm logsumexp median nanmedian mode "
-    "quantile kthvalue any all count_nonzero",
-    _permutation: "permute transpose swapaxes swapdims movedim moveaxis t T H mT mH adjoint",
-    _reshape: "view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze",
-    _indexing: "getitem",
-    _along: " ".join(_ALONG),
-    _masked: "masked_select",
-    _gathered: "take as_strided index",
-    _sliding: "Tensor.unfold",
-    _opaque: "<foreign> grid_sample grid_sampler grid_sampler_2d grid_sampler_3d slice_scatter "
-    "gradient",
-    _fourier: "<fft>",
-    _padding: "<padding>",
-    _window: "<window>",
+# The first pattern that matches an operation's name gives its follower.
+_FOLLOWERS: dict[str, Callable[[OpCall], Cells]] = {
+    "sum|nansum|mean|nanmean|prod|amax|amin|aminmax|max|min|argmax|argmin|std|var|std_mean|"
+    "var_mean|norm|linalg_norm|linalg_vector_norm|logsumexp|median|nanmedian|mode|quantile|"
+    "kthvalue|any|all|count_nonzero": _reduction,
+    "permute|transpose|swapaxes|swapdims|movedim|moveaxis|t|T|H|mT|mH|adjoint": _permutation,
+    "view|reshape|view_as|reshape_as|flatten|unflatten|ravel|squeeze|unsqueeze": _reshape,
+    "getitem": _indexing,
+    "|".join(_ALONG): _along,
+    "masked_select": _masked,
+    "take|as_strided|index": _gathered,
+    r"Tensor\.unfold": _sliding,
+    ".*::.*|grid_sample|grid_sampler(_[23]d)?|slice_scatter|gradient": _opaque,
+    "fft_(?!.*shift).*": _fourier,
+    PADDING: _padding,
+    WINDOW: _window,
+    ".*": _any_other,
 }
-_BY_NAME = {name: follower for follower, names in _FOLLOWERS.items() for name in names.split()}
 
 
 @constant
 @functools.cache
-def _kind(name: str) -> str:
-    """An operation's name, or that of its family in angle brackets."""
-    if name in _BY_NAME:
-        return name
-    if "::" in name:
-        return "<foreign>"
-    if name.startswith("fft_") and "shift" not in name:
-        return "<fft>"
-    return "<padding>" if is_padding(name) else "<window>" if is_window(name) else name
+def _pattern_for(name: str) -> str:
+    return next(pattern for pattern in _FOLLOWERS if matches(name, pattern))
 
 
-def _is_another_image(call: Call, result: Cells) -> bool:
+def _is_another_image(call: OpCall, result: Cells) -> bool:
     """Whether the result has other samples, or is a slice of an input's channels."""
     before, after = call.before, call.after
     if len(before) == len(after) == 4 and before[0] != after[0]:
@@ -436,10 +405,10 @@ def _is_another_image(call: Call, result: Cells) -> bool:
     return call.cells.is_input and is_slice and call.cells.extents(before) == result.extents(after)
 
 
-def follow(call: Call) -> Cells:
+def follow(call: OpCall) -> Cells:
     """The cells of a call's result."""
     name, cells, before, after = call.name, call.cells, call.before, call.after
-    follower = _BY_NAME.get(_kind(name), _any_other)
+    follower = _FOLLOWERS[_pattern_for(name)]
     if not cells.axes and follower is not _fourier:
         return cells
     if follower is _any_other and before == after and cells.size == tuple(before[2:]):

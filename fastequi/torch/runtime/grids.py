@@ -20,6 +20,9 @@ from ..rules import Rules
 # Lengths are counted in small parts of a pixel, so that upsampling beyond the pixels divides them.
 PIXEL = 2**16 * 3**4 * 5**2 * 7**2 * 11 * 13
 PIXELS = PIXEL, PIXEL
+_LOST = (
+    "A map loses its grid when it is changed outside the model, flipped, or moved within its batch"
+)
 
 
 class Image:
@@ -53,7 +56,7 @@ class Image:
         self.step, self.offset = coarsest, offset if self.offset is None else self.offset + offset
 
 
-class Grid(NamedTuple):
+class PhaseGrid(NamedTuple):
     image: Image
     step: Pair = PIXELS
 
@@ -61,16 +64,16 @@ class Grid(NamedTuple):
     def is_coarse(self) -> bool:
         return _is_coarse(self.step)
 
-    def detached(self) -> "Grid":
+    def detached(self) -> "PhaseGrid":
         """For a map that was flipped or whose samples were reordered, so that no offset fits it."""
         step = lcm(self.step, PIXELS)
-        return Grid(Image(step, step if self.is_coarse else self.image.finest), self.step)
+        return PhaseGrid(Image(step, step if self.is_coarse else self.image.finest), self.step)
 
-    def _for(self, x: Tensor) -> "Grid":
+    def _for(self, x: Tensor) -> "PhaseGrid":
         offset = self.image.offset
         return self if offset is None or sizes(offset)[0] == sizes(x)[0] else self.detached()
 
-    def coarser(self, x: Tensor, stride: Sequence[int], rules: Rules) -> tuple[Tensor, "Grid"]:
+    def coarser(self, x: Tensor, stride: Sequence[int], rules: Rules) -> tuple[Tensor, "PhaseGrid"]:
         """`x` shifted so that a plain stride lands on the chosen grid, and that grid."""
         image = self._for(x).image
         step = self.step[0] * stride[0], self.step[1] * stride[1]
@@ -78,24 +81,23 @@ class Grid(NamedTuple):
             with outside_checkpoints():
                 image.choose(x.detach(), self.step, lcm(step, image.step))
             image.chooser = image.chooser or (rules.model, rules.name)
-        return _rolled(x, image.phase(self.step, step), -1), Grid(image, step)
+        return _rolled(x, image.phase(self.step, step), -1), PhaseGrid(image, step)
 
-    def finer(self, y: Tensor, factor: Sequence[int], rules: Rules) -> tuple[Tensor, "Grid"]:
+    def finer(self, y: Tensor, factor: Sequence[int], rules: Rules) -> tuple[Tensor, "PhaseGrid"]:
         """Undo `coarser` on `y`, which was upsampled from a map on this grid."""
         image, step = self._for(y).image, _ratio(self.step, factor)
         if image.finest and lcm(step, image.finest) != step:
             raise rules.refusal(
-                "it upsamples a map whose grid is not known. A map loses its grid when it is "
-                "changed outside the model, flipped, or moved within its batch. Call the whole "
-                "model, pass a part's result on as it is, or convert this part by itself"
+                f"it upsamples a map whose grid is not known. {_LOST}. Call the whole model, pass "
+                "a part's result on as it is, or convert this part by itself"
             )
         if self.step[0] % factor[0] or self.step[1] % factor[1]:
             if self.is_coarse:
                 raise rules.refusal(f"upsampling by {tuple(factor)} does not undo its strides")
-            return y, Grid(Image())
-        return _rolled(y, image.phase(step, self.step), 1), Grid(image, step)
+            return y, PhaseGrid(Image())
+        return _rolled(y, image.phase(step, self.step), 1), PhaseGrid(image, step)
 
-    def lag(self, other: "Grid", rules: Rules) -> Tensor | None:
+    def lag(self, other: "PhaseGrid", rules: Rules) -> Tensor | None:
         """The shift that lines a map of another image up with one of the same size on this grid.
 
         Each cell here is paired with the first one there that does not lie before it, which is
@@ -108,10 +110,7 @@ class Grid(NamedTuple):
         here, there = (grid.image.phase((1, 1), self.step) for grid in (self, other))
         is_known = {self.image.finest, other.image.finest} <= {None, PIXELS}
         if not is_known or here is None or there is None or sizes(here) != sizes(there):
-            raise rules.refusal(
-                "it combines maps whose grids are not both known. A map loses its grid when it is "
-                "changed outside the model, flipped, or moved within its batch"
-            )
+            raise rules.refusal(f"it combines maps whose grids are not both known. {_LOST}")
         return -(there < here).long()
 
 

@@ -1,52 +1,33 @@
 """What converted layers compute. Most methods take the arguments of PyTorch's function."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...api.pooling import binomial_kernel
 from ..internals import constant, fixed, is_exported, is_traced, is_transformed, sizes, untraced
 from ..operators import convolutions, portable, sampling
-from ..operators.arguments import per_channel, promoted, spread
-from ..operators.window import Window, two, window_of
+from ..operators.arguments import convolve_transposed, per_channel, promoted
+from ..operators.window import WindowParams, two, window_of
 from ..rules import CIRCULAR, Rules
-from .cells import LOOSE, MAP, Cells
+from .cells import LOOSE
 from .following import index_parts, step_of
 from .formats import in_format, is_channels_last
-from .grids import PIXELS, Grid, Image
+from .grids import PhaseGrid
+from .strides import Resampler, constant_for, filtered
 
-Run = Callable[[Tensor, Window], Tensor]
 _INTERPOLATION_REACH = 3  # cells; Lanczos' is the widest
 
 
-def _filter(x: Tensor, kernel: Tensor, window: Window) -> Tensor:
-    """One kernel on every channel."""
-    channels = sizes(x)[1]
-    weight = kernel.expand(channels, 1, -1, -1)
-    return convolutions.conv2d(x, weight, None, *window._replace(groups=int(channels)), None, 0.0)
-
-
-def _constant(x: Tensor, values: Any) -> Tensor:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return untraced(lambda: torch.tensor(values, dtype=dtype, device=x.device))
-
-
-def _padded(x: Tensor, window: Window) -> Tensor:
+def _padded(x: Tensor, window: WindowParams) -> Tensor:
     if not any(window.padding):
         return x
     if is_exported() or not x.is_floating_point():
         return portable.pad(x, window)
-    return _filter(x, _constant(x, [[1]]), window._replace(stride=(1, 1), dilation=(1, 1)))
-
-
-@constant
-def _binomial(height: int, width: int) -> Any:
-    return tuple(map(tuple, binomial_kernel((height, width)).tolist()))
+    return filtered(x, constant_for(x, [[1]]), window._replace(stride=(1, 1), dilation=(1, 1)))
 
 
 @constant
@@ -58,23 +39,19 @@ def _is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-class Layer:
-    """One call of a layer, on four axes. It turns `cells` from its input's into its result's.
-
-    A method returns NotImplemented for a call that it has no rule for.
-    """
-
-    def __init__(self, rules: Rules, cells: Cells | None = None) -> None:
-        self.rules, self.cells = rules, cells
+class LayerCall(Resampler):
+    """One call of a layer, on four axes. A method returns NotImplemented if it has no rule."""
 
     def run(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """As PyTorch's layers do, this takes one sample too, and keeps a memory format."""
-        if name in ("convolve", "spread", "mean", "getitem"):
+        if name in ("convolve", "convolve_transposed", "mean", "getitem"):  # these keep x as it is
             return getattr(self, name)(x, *args, **kwargs)
         if x.dim() != 4:
             if x.dim() != 3:
                 raise ValueError(f"x must have shape (N, C, H, W) or (C, H, W), got {x.shape}")
+            self._move_axes(1)
             y = self.run(name, x[None], *args, **kwargs)
+            self._move_axes(-1)
             return y if y is NotImplemented else y[0]
         channels_last = is_channels_last(x)
         if name in ("conv2d", "conv_transpose2d"):
@@ -84,94 +61,26 @@ class Layer:
         y = getattr(self, name)(x, *args, **kwargs)
         return y if y is NotImplemented or name == "unfold" else in_format(y, channels_last)
 
-    # Strides and their inverses.
+    def _move_axes(self, by: int) -> None:
+        if self.cells:
+            self.cells = self.cells.at([axis + by for axis in self.cells.axes])
 
-    def _slide(self, x: Tensor, kernel: Sequence[int], window: Window, run: Run) -> Tensor:
-        """`run(x, window)`, with the stride done as `downsample` says."""
-        stride, rules = window.stride, self.rules
-        if rules.downsample == "blur" and max(stride) > 1:
-            y = self._blur(run(x, window._replace(stride=(1, 1))), stride, stride)
-        elif rules.is_polyphase:
-            x, window = self._take_in_margins(x, window)
-            self._check_periodic(sizes(x)[2:], window.outputs(sizes(x)[2:], kernel), window)
-            y = run(self._aligned(x, stride), window)
-        else:
-            y = run(x, window)
-        return self._resized(y)
-
-    def _resized(self, y: Tensor) -> Tensor:
-        if self.cells and self.cells.is_upright(4):
-            grid = self.cells.grid
-            if grid.step != PIXELS and not self.rules.is_polyphase:  # from a part that is
-                grid = Grid(Image())
-            self.cells = Cells(MAP, (2, 3), grid, tuple(sizes(y)[2:]))
-        return y
-
-    def _blur(self, x: Tensor, against: Sequence[int], stride: Any) -> Tensor:
-        kernel = 2 * against[0] - 1, 2 * against[1] - 1
-        window = window_of(kernel, stride, "same", mode=self.rules.modes or "reflect")
-        return _filter(x, _constant(x, _binomial(*kernel)), window)
-
-    def _take_in_margins(self, x: Tensor, window: Window) -> tuple[Tensor, Window]:
-        """Move an explicit padding into the window, since only the map itself can be shifted."""
-        cells, shape = self.cells, sizes(x)
-        if not (cells and cells.size and cells.is_upright(4) and cells.has_margin(shape)):
-            return x, window
-        extra = shape[2] - cells.size[0], shape[3] - cells.size[1]
-        top, left = min(cells.margin[0], extra[0]), min(cells.margin[1], extra[1])
-        widths = top, bottom, left, right = fixed((top, extra[0] - top, left, extra[1] - left))
-        padding = tuple([a + b for a, b in zip(widths, window.padding, strict=True)])
-        x = x[..., top : -bottom or None, left : -right or None]
-        return x, window._replace(padding=padding)
-
-    def _check_periodic(self, fine: Sequence[int], coarse: Sequence[int], window: Window) -> None:
-        stride = window.stride
-        if any(window.padding) and window.modes != CIRCULAR:
-            raise self.rules.refusal("it must keep its circular padding")
-        if coarse[0] * stride[0] != fine[0] or coarse[1] * stride[1] != fine[1]:
-            raise self.rules.refusal(
-                f"with stride {tuple(stride)} it pairs {fine[0]}x{fine[1]} cells with "
-                f"{coarse[0]}x{coarse[1]}, so the image does not wrap round. The stride must "
-                "divide the size, and the padding must be 'same'"
-            )
-
-    def _on_grid(self, method: str, x: Tensor, factor: Sequence[int]) -> Tensor:
-        """`x` after `Grid.coarser` or `Grid.finer`."""
-        cells = self.cells
-        if max(factor) == 1 or cells is None or not cells.axes:
-            return x
-        if not cells.is_upright(4):
-            raise self.rules.refusal("it resamples axes that are not the image's rows and columns")
-        x, grid = getattr(cells.grid, method)(x, fixed(factor), self.rules)
-        self.cells = cells._replace(grid=grid)
-        return x
-
-    def _aligned(self, x: Tensor, stride: Sequence[int]) -> Tensor:
-        return self._on_grid("coarser", x, stride)
-
-    def _upsampled(self, x: Tensor, y: Tensor, factor: Sequence[int]) -> Tensor:
-        if not self.rules.is_polyphase:
-            return self._resized(y)
-        if self.cells and self.cells.has_margin(sizes(x)):
-            raise self.rules.refusal("it upsamples a padded map")
-        return self._resized(self._on_grid("finer", y, factor))
-
-    def _in_our_modes(self, window: Window) -> Window:
+    def _in_our_modes(self, window: WindowParams) -> WindowParams:
         modes = self.rules.modes
         if not modes or modes == window.modes:
             return window
-        return window._replace(row_mode=modes[0], column_mode=modes[1], fill=0.0)
+        return window.with_modes(modes)._replace(fill=0.0)
 
     # Convolutions.
 
     def convolve(
-        self, x: Tensor, weight: Tensor, bias: Any, window: Window, *activation: Any
+        self, x: Tensor, weight: Tensor, bias: Any, window: WindowParams, *activation: Any
     ) -> Tensor:
         bias = bias if bias is None else per_channel(bias, weight.shape[0])
-        if self is PLAIN:
+        if self is PLAIN:  # a shortcut, for small calls
             return convolutions.conv2d(x, weight, bias, *window, *activation)
 
-        def run(x: Tensor, window: Window) -> Tensor:
+        def run(x: Tensor, window: WindowParams) -> Tensor:
             return convolutions.conv2d(x, weight, bias, *window, *activation)
 
         return self._slide(x, sizes(weight)[2:], self._in_our_modes(window), run)
@@ -187,12 +96,14 @@ class Layer:
         y = self.convolve(*promoted(input, weight, bias, window.fill), window, None, 0.0)
         return _typed(y, input, weight)
 
-    def spread(self, y: Tensor, weight: Tensor, bias: Any, window: Window, *size: Any) -> Tensor:
+    def convolve_transposed(
+        self, y: Tensor, weight: Tensor, bias: Any, window: WindowParams, *size: Any
+    ) -> Tensor:
         if self.rules.modes:
             # The transpose of a mirror is no mirror, so only wrapping carries over.
-            rows, columns = [mode if mode == "circular" else "zeros" for mode in self.rules.modes]
-            window = window._replace(row_mode=rows, column_mode=columns)
-        x = spread(y, weight, bias, window, *size)
+            modes = [mode if mode == "circular" else "zeros" for mode in self.rules.modes]
+            window = window.with_modes(modes)
+        x = convolve_transposed(y, weight, bias, window, *size)
         if self.rules.is_polyphase:
             self._check_periodic(sizes(x)[2:], sizes(y)[2:], window)
         return self._upsampled(y, x, window.stride)
@@ -203,14 +114,14 @@ class Layer:
     ) -> Tensor:  # fmt: skip
         options = two(stride), two(padding), two(dilation), int(groups), mode
         window = window_of(sizes(weight)[2:], *options)
-        y = self.spread(*promoted(input, weight, bias, 0), window, two(output_padding))
+        y = self.convolve_transposed(*promoted(input, weight, bias, 0), window, two(output_padding))
         return _typed(y, input, weight)
 
     # Pools.
 
     def _pool_window(
         self, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-    ) -> Window:
+    ) -> WindowParams:
         options = two(stride or kernel), two(padding), two(dilation)
         window = window_of(kernel, *options, mode=self.rules.modes or "zeros")
         widths = list(window.padding)
@@ -235,12 +146,11 @@ class Layer:
         if self._is_global(input, kernel, padding) and two(dilation) == (1, 1):
             return self.adaptive_max_pool2d(_pinned(input), 1)
 
-        def run(x: Tensor, window: Window) -> Tensor:
-            rows, columns = ["constant" if mode == "zeros" else mode for mode in window.modes]
+        def run(x: Tensor, window: WindowParams) -> Tensor:
+            modes = ["constant" if mode == "zeros" else mode for mode in window.modes]
             if _needs_indices(x) or max(window.dilation) > 1:
-                window = window._replace(row_mode=rows, column_mode=columns)
-                return portable.max_pool2d(x, kernel, window)
-            return sampling.max_pool2d(x, kernel, window.stride, window.padding, rows, columns)
+                return portable.max_pool2d(x, kernel, window.with_modes(modes))
+            return sampling.max_pool2d(x, kernel, window.stride, window.padding, *modes)
 
         window = self._pool_window(kernel, stride, padding, dilation, ceil_mode)
         return self._slide(input, kernel, window, run)
@@ -249,25 +159,26 @@ class Layer:
         self, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0,
         ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: Any = None,
     ) -> Tensor:  # fmt: skip
-        kernel, given = tuple([int(taps) for taps in two(kernel_size)]), two(padding)
+        kernel = tuple([int(taps) for taps in two(kernel_size)])
         if self._is_global(input, kernel, padding) and _is_inexact(input) and not divisor_override:
             return self.adaptive_avg_pool2d(_pinned(input), 1)
         divisor = divisor_override or kernel[0] * kernel[1]
 
-        def counts(x: Tensor, window: Window) -> Tensor | None:
+        def counts(x: Tensor, window: WindowParams) -> Tensor | None:
             """How many cells each window holds, if that is not all of them."""
-            counted = [given[side // 2] * count_include_pad for side in range(4)]
-            uncounted = tuple([n - m for n, m in zip(window.padding, counted, strict=True)])
+            rows, columns = two(padding if count_include_pad else 0)
+            top, bottom, left, right = window.padding
+            uncounted = top - rows, bottom - rows, left - columns, right - columns
             if divisor_override or not any(uncounted) or "zeros" not in window.modes:
                 return None
-            one = _constant(x, 1)
-            cells = one.expand(1, 1, x.shape[2] + 2 * counted[0], x.shape[3] + 2 * counted[2])
-            return _filter(cells, one.expand(kernel), window._replace(padding=uncounted))
+            one = constant_for(x, 1)
+            cells = one.expand(1, 1, x.shape[2] + 2 * rows, x.shape[3] + 2 * columns)
+            return filtered(cells, one.expand(kernel), window._replace(padding=uncounted))
 
-        def run(x: Tensor, window: Window) -> Tensor:
+        def run(x: Tensor, window: WindowParams) -> Tensor:
             count = counts(x, window)
             if _is_inexact(x):
-                y = _filter(x, _constant(x, 1 / divisor).expand(kernel), window)
+                y = filtered(x, constant_for(x, 1 / divisor).expand(kernel), window)
                 return y if count is None else y / (count / divisor).to(y.dtype)
             sums = functional.avg_pool2d(
                 _padded(x, window), kernel, window.stride, 0, False, True, 1
@@ -320,7 +231,7 @@ class Layer:
         fill = (value or 0.0) if mode == "constant" and "zeros" in modes else 0.0
         rows, columns = ["constant" if fill and ours == "zeros" else ours for ours in modes]
         added = tuple([max(width, 0) for width in widths])
-        y = _padded(input, Window((1, 1), added, (1, 1), 1, rows, columns, fill))
+        y = _padded(input, WindowParams((1, 1), added, (1, 1), 1, rows, columns, fill))
         if min(widths) < 0:
             y = functional.pad(y, [min(widths[side], 0) for side in (2, 3, 0, 1)])
         if any(others):
@@ -341,7 +252,7 @@ class Layer:
         if max(window.stride) > 1:
             self.rules.strides("unfold")
 
-        def run(x: Tensor, window: Window) -> Tensor:
+        def run(x: Tensor, window: WindowParams) -> Tensor:
             columns = functional.unfold(_padded(x, window), kernel, dilation, 0, stride)
             return columns.unflatten(2, window.outputs(x.shape[2:], kernel))
 
@@ -358,16 +269,16 @@ class Layer:
             return NotImplemented
         scales = None if scale_factor is None else two(scale_factor)
         new = _new_size(old, size, scales)
-        ratios = [
+        ratios = [  # the first form also takes a compiler's symbols
             (int(n // m), 1) if n % m == 0 else _lowest_terms(n, m)
             for n, m in zip(new, old, strict=True)
         ]
-        is_constant, is_unchanged = tuple(old) == (1, 1), ratios == [(1, 1), (1, 1)]
+        is_one_cell, is_unchanged = tuple(old) == (1, 1), ratios == [(1, 1), (1, 1)]
         # PyTorch places the new cells by the factor, even where the size had to be rounded.
         is_rounded = not (scales is None or recompute_scale_factor) and any(
             [scale * q != p for scale, (p, q) in zip(scales or (), ratios, strict=True)]
         )
-        is_periodic = is_constant or not (is_rounded or (align_corners and not is_unchanged))
+        is_periodic = is_one_cell or not (is_rounded or (align_corners and not is_unchanged))
         if rules.is_polyphase and not (is_periodic and ratios[0][1] == ratios[1][1] == 1):
             raise rules.refusal(
                 "only upsampling by a whole factor, without align_corners, moves with the image"
@@ -375,7 +286,7 @@ class Layer:
         if new[0] < old[0] or new[1] < old[1]:
             rules.strides("interpolate")
         arguments = mode, align_corners, recompute_scale_factor, antialias
-        if is_constant:
+        if is_one_cell:
             y = functional.interpolate(input, size, scale_factor)
         elif mode.startswith(("nearest", "area")) or (is_unchanged and is_periodic):
             y = functional.interpolate(input, size, scale_factor, *arguments)
@@ -397,7 +308,7 @@ class Layer:
             for (p, q), wanted in zip(ratios, self.rules.modes or (), strict=True)
         ]
         rows, columns = [count * q for count, (_, q) in zip(periods, ratios, strict=True)]
-        x = _padded(x, Window((1, 1), (rows, rows, columns, columns), (1, 1), 1, *CIRCULAR))
+        x = _padded(x, WindowParams((1, 1), (rows, rows, columns, columns), (1, 1), 1, *CIRCULAR))
         size = [x.shape[2 + axis] * p // q for axis, (p, q) in enumerate(ratios)]
         y = functional.interpolate(x, size, None, mode, antialias=antialias)
         rows, columns = [count * p for count, (p, _) in zip(periods, ratios, strict=True)]
@@ -417,11 +328,11 @@ class Layer:
         before, after = sizes(input), sizes(input[index])
         if cells.has_margin(before) or after[0] != before[0]:
             return NotImplemented
-        self._check_periodic(before[2:], after[2:], Window(stride, (0, 0, 0, 0)))
-        return self._resized(self._aligned(input, stride)[index])
+        self._check_periodic(before[2:], after[2:], WindowParams(stride, (0, 0, 0, 0)))
+        return self._resized(self._on_grid(PhaseGrid.coarser, input, stride)[index])
 
 
-PLAIN = Layer(Rules())
+PLAIN = LayerCall(Rules())
 
 
 def _needs_indices(x: Tensor) -> bool:

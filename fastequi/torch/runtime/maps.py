@@ -13,7 +13,7 @@ from ...problem.geometry import looks_like_a_photo
 from ..internals import sizes, untraced
 from ..rules import Rules
 from .cells import LOOSE, MAP, PADDED_WEIGHT, Cells
-from .grids import PIXELS, Grid, Image, lcm
+from .grids import PIXELS, Image, PhaseGrid, lcm
 
 # What the parts of a model, called one by one, hand on to each other. Both die with the tensors.
 HANDED_ON: Any = WeakTensorKeyDictionary()
@@ -50,15 +50,13 @@ class _Known:
         return [(x, cells) for x, cells in entries if x is not None]
 
 
-def guess(x: Tensor, grid: Grid) -> Cells:
+def guess(x: Tensor, grid: PhaseGrid) -> Cells:
     """The cells of an input, which only its shape tells of."""
     shape, rank = sizes(x), x.dim()
-    is_photo = rank in (3, 4) and untraced(_is_photo, shape)
-    if rank == 4:
-        axes = (1, 2) if is_photo else (2, 3)
-        return Cells(MAP, axes, grid, (shape[axes[0]], shape[axes[1]]), is_input=True)
-    first = 0 if is_photo or rank < 3 else 1 if rank == 3 else 2
-    return Cells(LOOSE, tuple(range(first, rank - is_photo)), grid, is_input=True)
+    if rank not in (3, 4):  # a plane or a signal, or else a batch of volumes with channels
+        return Cells(LOOSE, tuple(range(2 if rank > 4 else 0, rank)), grid, is_input=True)
+    axes = (rank - 3, rank - 2) if untraced(_is_photo, shape) else (rank - 2, rank - 1)
+    return Cells(MAP if rank == 4 else LOOSE, axes, grid, is_input=True).resized(shape)
 
 
 def _is_photo(shape: Sequence[int]) -> bool:
@@ -82,10 +80,11 @@ class Maps:
             if x.dim() == 0 or self.known.get(x):
                 continue
             if cells is None or (is_whole and not cells.grid.is_coarse):
-                grid = Grid(Image(PIXELS, None if is_whole else PIXELS))
+                grid = PhaseGrid(Image(PIXELS, None if is_whole else PIXELS))
                 cells = cells._replace(grid=grid) if cells and cells.form == MAP else guess(x, grid)
             else:
-                cells = cells._replace(grid=Grid(_copy(cells, given, copies), cells.grid.step))
+                image = _copied_image(cells, given, copies)
+                cells = cells._replace(grid=PhaseGrid(image, cells.grid.step))
             self.put(x, cells, is_level=True)
 
     def hand_on(self, inputs: list[Tensor], rules: Rules) -> None:
@@ -143,10 +142,10 @@ class Maps:
             return cells
         if math.prod(size) == 1:  # one value for each channel, which no shift changes
             return cells and cells.loose()
-        grid = Grid(Image())
+        grid = PhaseGrid(Image())
         if cells and cells.form == MAP:
             if cells.grid.is_coarse:
-                return cells  # `Layer` refuses to stride over it
+                return cells  # `LayerCall` refuses to stride over it
             grid = cells.grid.detached()
         elif cells and (cells.size == size or (cells.size is None and axes[1] in cells.axes)):
             grid = cells.grid
@@ -155,7 +154,7 @@ class Maps:
         return Cells(MAP, axes, grid, size)
 
 
-def _copy(cells: Cells, given: list[Any], copies: list[tuple[Image, Image]]) -> Image:
+def _copied_image(cells: Cells, given: list[Any], copies: list[tuple[Image, Image]]) -> Image:
     """The image of `cells`, keeping only those grids that the inputs lie on."""
     image, step = cells.grid
     for original, copy in copies:

@@ -1,6 +1,6 @@
 """A pass: one call into a converted model, during which every operation on a tensor is seen.
 
-An operation gets its rule from `Layer`. One that has none runs as it is, and `following` then
+An operation gets its rule from `LayerCall`. One that has none runs as it is, and `following` then
 either finds the image's axes in its result or refuses it.
 """
 
@@ -22,9 +22,10 @@ from ..operators import sampling
 from ..rules import Rules
 from . import following, symbolic
 from .cells import LOOSE, MAP, PADDED_WEIGHT, SPECTRUM, Cells
-from .grids import Grid, Image
-from .layers import PLAIN, Layer
+from .grids import Image, PhaseGrid
+from .layers import PLAIN, LayerCall
 from .maps import HANDED_ON, Maps, found_in, guess
+from .names import CONTRACTION, PADDING, WINDOW, matches, name_of
 from .recomputation import Resume, Watcher
 
 _RULES = {
@@ -47,13 +48,11 @@ _RULES = {
     operator.getitem: "getitem",
 }
 _GLOBAL = "adaptive_avg_pool2d", "adaptive_max_pool2d", "mean"  # their rules only fix the rounding
-_QUESTIONS = {"dim", "size", "stride", "numel", "len", "backward", "grad", "set"}
-_VIEWS = {"T", "H", "mT", "mH", "data", "real", "imag"}  # the attributes that are tensors
 _TAKE_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 internals.show_modes_everything()
 
 
-class Pass(TorchFunctionMode):
+class ModelPass(TorchFunctionMode):
     def __init__(self, rules: Rules, maps: Maps, is_resumed: bool = False) -> None:
         self.rules = rules  # of the innermost converted module that is running
         self.maps, self.is_resumed = maps, is_resumed
@@ -85,7 +84,7 @@ class Pass(TorchFunctionMode):
             self.watcher.look(self.rules, self._resumer)
 
     def _resumer(self) -> Resume:
-        return functools.partial(Pass, self.rules, self.maps, True)
+        return functools.partial(ModelPass, self.rules, self.maps, True)
 
     def _note(self, operation: str) -> None:
         if not self.is_compiled:
@@ -94,7 +93,7 @@ class Pass(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() and not self.is_compiled:
             return _eagerly(self.__torch_function__, func, types, args, kwargs)
-        kwargs, name = kwargs or {}, _name(func)
+        kwargs, name = kwargs or {}, name_of(func)
         if name is None or not self.is_awake() or symbolic.has_proxy(types):
             return func(*args, **kwargs)
         self.watch()
@@ -114,22 +113,21 @@ class Pass(TorchFunctionMode):
         return self.maps.of(x, self.rules, must_know=self.is_resumed)
 
     def _apply_rule(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        cells = self._cells_of(x)
-        if name == "pad" and not _pads_a_map(x, cells, *args, **kwargs):
+        if name == "pad" and not _pads_a_map(x, self._cells_of(x), *args, **kwargs):
             return NotImplemented
-        if name not in (*_GLOBAL, "getitem") and x.dim() in (3, 4):
-            cells = self.maps.under_window(x, self.rules)
-        added_axes = int(x.dim() == 3 and name not in ("mean", "getitem"))  # `Layer` adds a batch
-        layer = Layer(self.rules, _moved(cells, added_axes))
+        is_window = name not in (*_GLOBAL, "getitem") and x.dim() in (3, 4)
+        cells = self.maps.under_window(x, self.rules) if is_window else self._cells_of(x)
+        layer = LayerCall(self.rules, cells)
         result = layer.run(name, x, *args, **kwargs)
         if result is not NotImplemented:
             if layer.cells:
-                self.maps.put(result, _moved(layer.cells, -added_axes), is_level=True)
+                self.maps.put(result, layer.cells, is_level=True)
             if name not in _GLOBAL:
                 self._note(name)
         return result
 
     def _follow(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """Run an operation with no rule. Its results take after one operand, the leader."""
         tensors = found_in((args[:1] if name in _TAKE_A_TEMPLATE else args, kwargs), Tensor)
         if not tensors or name.startswith("new_"):
             return func(*args, **kwargs)
@@ -155,7 +153,7 @@ class Pass(TorchFunctionMode):
         before = sizes(leader)
         result = func(*args, **kwargs)
         for y in found_in((result,), Tensor):
-            call = following.Call(name, args, kwargs, self.rules, cells, before, sizes(y))
+            call = following.OpCall(name, args, kwargs, self.rules, cells, before, sizes(y))
             self.maps.put(y, following.follow(call))
         return result
 
@@ -163,23 +161,23 @@ class Pass(TorchFunctionMode):
         """`x` came from no input. It may be a kernel, but also an image that the model keeps."""
         if not self.rules.changes_anything:
             return None
-        if following.is_padding(name):
+        if matches(name, PADDING):
             mode = args[2] if name == "pad" and len(args) > 2 else kwargs.get("mode", "constant")
             if mode == "constant":
                 is_changed = self.rules.modes not in (None, ("zeros", "zeros"))
-                return Cells(PADDED_WEIGHT, (), Grid(Image())) if is_changed else None
+                return Cells(PADDED_WEIGHT, (), PhaseGrid(Image())) if is_changed else None
         elif isinstance(x, nn.Parameter) or not (
-            following.is_window(name) or (name == "getitem" and x.dim() == 4)
+            matches(name, WINDOW) or (name == "getitem" and x.dim() == 4)
         ):
             return None
-        cells = guess(x, Grid(Image()))._replace(size=None)
+        cells = guess(x, PhaseGrid(Image()))._replace(size=None)
         # A step along the last axis alone is how position encodings pair sines with cosines.
         return cells.loose(cells.axes[:1] if name == "getitem" else cells.axes)
 
-    def _in_line(self, name: str, x: Tensor, cells: Cells, grid: Grid, extents: Any) -> Tensor:
+    def _in_line(self, name: str, x: Tensor, cells: Cells, grid: PhaseGrid, extents: Any) -> Tensor:
         """`x`, a map of another image, shifted to line up with maps of `extents` on `grid`."""
         is_map = cells.is_upright(4) and x.dim() == 4
-        is_paired = is_map or name not in following.CONTRACTIONS
+        is_paired = is_map or not matches(name, CONTRACTION)
         if not (is_paired and math.prod(extents) > 1 and cells.extents(sizes(x)) == extents):
             return x
         shifts = grid.lag(cells.grid, self.rules)
@@ -206,26 +204,6 @@ class Pass(TorchFunctionMode):
             self.maps.put(whole, cells)
 
 
-@torch.compiler.assume_constant_result
-def _name(function: Any) -> str | None:
-    return _find_name(function)
-
-
-@functools.lru_cache(4096)
-def _find_name(function: Any) -> str | None:
-    """The same for all spellings of one of PyTorch's operations. None if it gives no tensor."""
-    name = getattr(function, "__name__", "")
-    if name == "__get__":
-        attribute = getattr(function.__self__, "__name__", "")
-        return attribute if attribute in _VIEWS else None
-    library, name = internals.library_of(function), name.partition(".")[0].strip("_")
-    if library not in (None, "aten", "prims"):
-        return f"{library}::{name}"
-    if name == "unfold" and function is not functional.unfold:
-        return "Tensor.unfold"
-    return None if name in _QUESTIONS or name.startswith("is_") else name
-
-
 def _pads_a_map(x: Tensor, cells: Any, pad: Any, mode: str = "constant", value: Any = None) -> bool:
     if x.dim() == 3 and len(pad) != 4:  # a batch of signals
         return False
@@ -236,13 +214,10 @@ def _pads_a_map(x: Tensor, cells: Any, pad: Any, mode: str = "constant", value: 
 
 def _precedence(x: Tensor, cells: Cells) -> tuple[Any, ...]:
     """A result takes after the operand that says most about the image, or else the first such."""
-    rank = 3 if cells.form == MAP else 2 if cells.size and cells.axes else cells.form == SPECTRUM
-    count = math.prod(cells.extents(sizes(x))) if cells.form == MAP else bool(cells.axes)
-    return rank, count, cells.form != PADDED_WEIGHT, cells.grid.step
-
-
-def _moved(cells: Any, by: int) -> Any:
-    return cells.at([axis + by for axis in cells.axes]) if cells and by else cells
+    area = math.prod(cells.extents(sizes(x))) if cells.form == MAP else -1
+    was_a_map, is_spectrum = bool(cells.size and cells.axes), cells.form == SPECTRUM
+    is_data = cells.form != PADDED_WEIGHT
+    return area, was_a_map, is_spectrum, bool(cells.axes), is_data, cells.grid.step
 
 
 def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
@@ -255,16 +230,16 @@ def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
     return value
 
 
-def current() -> Pass | None:
+def current() -> ModelPass | None:
     for depth in reversed(range(internals.function_mode_count())):
         mode = internals.function_mode_at(depth)
-        if isinstance(mode, Pass):
+        if isinstance(mode, ModelPass):
             return mode if mode.is_awake() else None
     return None
 
 
 def call_layer(name: str, x: Any, *arguments: Any) -> Any:
-    """A method of `Layer`, under the rules of the pass if one is running."""
+    """A method of `LayerCall`, under the rules of the pass if one is running."""
     if isinstance(x, Proxy):
         return symbolic.record(x, call_layer, name, x, *arguments)
     if internals.function_mode_count() and current():
@@ -275,14 +250,14 @@ def call_layer(name: str, x: Any, *arguments: Any) -> Any:
 def call_layer_under(rules: Rules, name: str, x: Any, *arguments: Any) -> Any:
     if rules.downsample or isinstance(x, Proxy) or current():
         return under(rules, lambda x: call_layer(name, x, *arguments), (x,), {}, is_forward=True)
-    return Layer(rules).run(name, x, *arguments)  # a padding mode alone needs no pass
+    return LayerCall(rules).run(name, x, *arguments)  # a padding mode alone needs no pass
 
 
-def _begin(inputs: Any) -> Pass:
+def _begin(inputs: Any) -> ModelPass:
     """For a graph that `torch.fx` traced."""
     maps = Maps()
     maps.take(found_in(inputs, Tensor), is_whole=True)
-    return Pass(Rules(), maps)
+    return ModelPass(Rules(), maps)
 
 
 @torch.compiler.disable(reason="a pass through a converted model compiles as one graph, or not")
@@ -306,7 +281,7 @@ def under(rules: Rules, function: Any, args: Any, kwargs: Any, is_forward: bool)
 
 
 def _call(
-    running: Pass | None, rules: Rules, function: Any, args: Any, kwargs: Any, is_forward: bool
+    running: ModelPass | None, rules: Rules, function: Any, args: Any, kwargs: Any, is_forward: bool
 ) -> Any:
     """Join the running pass, or start one.
 
@@ -317,17 +292,18 @@ def _call(
     if running:
         running.watch()
     if not is_compiling and (proxies := found_in((args, kwargs), Proxy)):
-        state = running or Pass(rules, Maps())
+        state = running or ModelPass(rules, Maps())
         return symbolic.trace(
             lambda: state.run(rules, function, args, kwargs), proxies, rules, _begin
         )
     if running and not is_whole:
         return running.run(rules, function, args, kwargs)
 
-    earlier = running.maps.known if running else None if is_whole or is_compiling else HANDED_ON
+    outside = None if is_whole or is_compiling else HANDED_ON
+    earlier = running.maps.known if running else outside
     maps, inputs = Maps(earlier), found_in((args, kwargs), Tensor)
     maps.take(inputs, is_whole)
-    result = Pass(rules, maps).run(rules, function, args, kwargs)
+    result = ModelPass(rules, maps).run(rules, function, args, kwargs)
     if earlier is not None:
         maps.hand_on(inputs, rules)
     return result
