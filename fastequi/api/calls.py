@@ -1,18 +1,29 @@
 """The path that every public call takes: accept its arrays, find its executable, run, wrap."""
 
+import copy
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-import numpy as np
+from numpy import empty, ndarray
 
 from ..cpu.engine import threads
 from ..dispatch import dispatch
-from ..interop.arrays import NUMPY, Origin, accept, accept_out, as_operand, detached, overlap
-from ..problem.arrays import Array, DeviceArray, Spec, spec
+from ..interop.arrays import (
+    NUMPY,
+    Origin,
+    accept,
+    accept_out,
+    as_operand,
+    detached,
+    is_plain_out,
+    overlap,
+)
+from ..problem.arrays import Array, Spec, spec
 from ..problem.meaning import is_chunked
 from ..program.steps import Call, Program
-from .recall import remembered
+from .recall import CACHED_PLANS, remembered
 
 Arrays = tuple[Any, ...]
 Describe = Callable[..., Program]  # of a `Call` and of the options as the user wrote them
@@ -21,115 +32,128 @@ Kept = TypeVar("Kept")
 _PLANS_OF_A_LAYER = 64
 
 
-def _plan(key: Any, *options: Any) -> Any:
-    """See `Operation.call` for the key, which is made of plain tuples for speed."""
-    (describe, inputs, keeps_weights), thread_count, channels_last, home, has_stream, *arrays = key
-    out, *given = (array and Spec._make((*array[:3], array[3] is DeviceArray)) for array in arrays)
-    call = Call(tuple(given[:inputs]), tuple(given[inputs:]), out, channels_last, keeps_weights)
-    return dispatch(lambda call: describe(call, *options), call, home, has_stream, thread_count)
+class PlanCache(dict[Hashable, Any]):
+    """It drops its oldest entries. Threads need no lock."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def add(self, key: Hashable, value: Kept) -> Kept:
+        self[key] = value
+        for old in list(self)[: -self._size]:
+            self.pop(old, None)
+        return value
 
 
-cached_plan = remembered(_plan, trusted=1)
+PLANS = PlanCache(CACHED_PLANS)  # of all functions
 
 
 class Operation:
-    """A public function, but for its signature.
+    """A public function with its options, waiting for its arrays.
 
-    `names` are those of its arrays, for messages: first the `inputs`, then the weights. The first
+    `names` are those of the arrays, for messages: first the `inputs`, then the weights. The first
     decides the result's kind and device. If that is a Dask array, `lazy` takes over the call.
     """
-
-    find: Any = staticmethod(cached_plan)
 
     def __init__(
         self,
         describe: Describe,
+        *options: Any,
         names: tuple[str, ...] = ("x", "weight", "bias"),
         inputs: int = 1,
         lazy: Callable[..., Any] | None = None,
-        keeps_weights: bool = False,
     ) -> None:
-        self.describe, self.names, self.inputs = describe, names, inputs
-        self.lazy, self._kind = lazy, (describe, inputs, keeps_weights)
+        self.describe, self.options = describe, options
+        self.names, self.inputs, self.lazy = names, inputs, lazy
+        self.plans, self._identity = PLANS, object()  # in keys, where `self` would make a cycle
+        self.weights: Arrays = ()  # a layer's, which its calls leave out
+        self._shared: Any = None
 
-    def call(
-        self,
-        x: Any,
-        others: Arrays,
-        options: Any,
-        out: Any = None,
-        stream: Any = None,
-        origin: Origin = NUMPY,
-    ) -> Any:
-        """`origin` is given only if x has been accepted already."""
-        if (type(x) is not np.ndarray or stream is not None) and origin is NUMPY:
-            if self.lazy and is_chunked(x):
-                return self.lazy(self.describe, x, others, options, out, stream)
-            x, origin = accept(self.names[0], x, stream)
+    def call(self, arrays: Arrays, out: Any = None, stream: Any = None) -> Any:
+        """A hot loop's plain NumPy arrays need no accepting and no wrapping, and go straight on."""
+        key: Any = self._identity, threads.count
+        for array in arrays:
+            if type(array) is not ndarray or stream is not None:
+                return self._call_any(arrays, out, stream)
+            key += array.shape, array.dtype, array.strides
+        if out is None:
+            executable = self.plans.get(key) or self._plan(key, arrays, None, NUMPY)
+            out = empty(executable.shape, executable.dtype)
+        elif self.inputs == 1 and is_plain_out(out, arrays[0]):
+            key += out.shape, out.dtype, out.strides, None  # unlike a further array's items
+            executable = self.plans.get(key) or self._plan(key, arrays, out, NUMPY)
+        else:
+            return self.call_accepted(arrays[0], NUMPY, arrays[1:], out)
+        executable.run((out,) + arrays + executable.kept)  # noqa: RUF005 (unpacking is slower)
+        return out
+
+    def _call_any(self, arrays: Arrays, out: Any, stream: Any) -> Any:
+        x, others = arrays[0], arrays[1:]
+        if type(x) is not ndarray and self.lazy and is_chunked(x):
+            return self.lazy(self, x, others + self.weights, out, stream)
+        x, origin = accept(self.names[0], x, stream)
+        return self.call_accepted(x, origin, others, out)
+
+    def call_accepted(self, x: Any, origin: Origin, others: Arrays = (), out: Any = None) -> Any:
+        arrays: Arrays = (x,)
         for array in others:
-            if type(array) is not np.ndarray:
-                others = tuple(map(as_operand, self.names[1:], others))
-                break
-        result, stream = out, origin.stream
-        if out is not None:
-            result = accept_out(out, origin)
-            x = detached(x, origin) if overlap(x, result) else x
-            if self.inputs > 1:  # weights need no such care, since they are prepared first
-                others = tuple(detached(a, origin) if overlap(a, result) else a for a in others)
-
+            arrays += (as_operand(self.names[len(arrays)], array),)
+        stream, result = origin.stream, None
         key: Any = (
-            self._kind,
+            self._identity,
             threads.count,
             origin.channels_last,
             origin.device,
-            stream is not None,
-            None if out is None else (result.shape, result.dtype, result.strides, type(result)),
-            (x.shape, x.dtype, x.strides, type(x)),
+            stream is None,
         )
-        for array in others:
-            key += ((array.shape, array.dtype, array.strides, type(array)),)
-        executable = self.find(key, *options)
+        if out is not None:
+            result = accept_out(out, origin)
+            key += result.shape, result.dtype, result.strides
+            for n in range(self.inputs):  # weights are safe, since they are prepared first
+                if overlap(arrays[n], result):
+                    arrays = *arrays[:n], detached(arrays[n], origin), *arrays[n + 1 :]
+        for array in arrays:
+            key += type(array), array.shape, array.dtype, array.strides
+        executable = self.plans.get(key) or self._plan(key, arrays, result, origin)
 
         if out is None:
-            empty = np.empty if origin is NUMPY else origin.empty
-            result = empty(executable.shape, executable.dtype)
-        buffers = (result, x) + others + executable.kept  # noqa: RUF005 (unpacking is slower)
+            result = origin.empty(executable.shape, executable.dtype)
+        buffers = (result,) + arrays + executable.kept  # noqa: RUF005
         if stream is None:
             executable.run(buffers)
         else:
             executable.run_on(stream, buffers)
-        return out if out is not None else result if origin is NUMPY else origin.wrap(result)
+        return origin.wrap(result) if out is None else out
+
+    def _plan(self, key: Hashable, arrays: Any, out: Any, origin: Origin) -> Any:
+        specs = tuple(map(spec, arrays))
+        return self.plans.add(key, self.plan(specs, None if out is None else spec(out), origin))
+
+    def plan(self, arrays: tuple[Spec, ...], out: Spec | None, origin: Origin = NUMPY) -> Any:
+        """A new executable for arrays like these."""
+        inputs, weights = arrays[: self.inputs], (*arrays[self.inputs :], *map(spec, self.weights))
+        call = Call(inputs, weights, out, origin.channels_last, bool(self.weights))
+        has_stream = origin.stream is not None
+        executable = dispatch(self.program, call, origin.device, has_stream, threads.count)
+        return executable.keep(self.weights, self._shared) if self.weights else executable
+
+    def program(self, call: Call) -> Program:
+        return self.describe(call, *self.options)
 
 
-class LayerOperation(Operation):
-    """An operation with fixed weights and last options, which its calls leave out.
+def operation(describe: Describe, **keywords: Any) -> Callable[..., Operation]:
+    """A function from options to their `Operation`. Equal options give the same one."""
+    return remembered(functools.partial(Operation, describe, **keywords))
 
-    It holds its latest executables, each with the weights prepared as that one needs them.
-    """
 
-    def __init__(self, operation: Operation, weights: tuple[Array, ...], options: Any) -> None:
-        def lazy(describe: Describe, x: Any, _: Arrays, first: Any, *rest: Any) -> Any:
-            return operation.call(x, weights, (*first, *options), *rest)
+class LayerWeights:
+    """A layer's weights, with the plans that hold them as each has prepared them."""
 
-        super().__init__(operation.describe, operation.names, 1, operation.lazy and lazy, True)
-        self._weights, self._options = weights, options
+    def __init__(self, *weights: Array) -> None:
+        self._weights, self.plans = weights, PlanCache(_PLANS_OF_A_LAYER)
         self._shared: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-        self.latest: dict[Hashable, Any] = {}
 
-    def find(self, key: Any, *options: Any) -> Any:
-        whole = key + options
-        return self.latest.get(whole) or self.remember(whole, self._bind(key, *options))
-
-    def _bind(self, key: Any, *options: Any) -> Any:
-        executable = _plan((*key, *map(spec, self._weights)), *options, *self._options)
-        return executable.keep(self._weights, self._shared)
-
-    def for_host(self, x: Spec, out: Spec | None) -> Any:
-        """The executable for NumPy arrays like these."""
-        return self._bind((self._kind, threads.count, False, None, False, out, x))
-
-    def remember(self, key: Hashable, value: Kept) -> Kept:
-        self.latest[key] = value
-        for old in list(self.latest)[:-_PLANS_OF_A_LAYER]:
-            self.latest.pop(old, None)  # another thread may have been first
-        return value
+    def bound(self, function: Operation) -> Operation:
+        layer = copy.copy(function)
+        layer.weights, layer.plans, layer._shared = self._weights, self.plans, self._shared
+        return layer

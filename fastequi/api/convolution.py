@@ -9,9 +9,9 @@ from ..problem.low_rank import ranks
 from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
 from ..program.convolution import convolution
 from . import lazy
-from .calls import Operation
+from .calls import operation
 
-CONVOLUTION = Operation(convolution, lazy=lazy.convolve)
+convolving = operation(convolution, lazy=lazy.convolve)
 
 
 def conv2d(
@@ -59,8 +59,7 @@ def conv2d(
     if exact is not True:
         weight = as_operand("weight", weight)
         low_ranks = ranks(weight)
-    options = (
+    return convolving(
         low_ranks, stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip,
         dtype, exact, device,
-    )  # fmt: skip
-    return CONVOLUTION.call(x, (weight,) if bias is None else (weight, bias), options, out, stream)
+    ).call((x, weight) if bias is None else (x, weight, bias), out, stream)  # fmt: skip

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
 from ..program.reduction import weight_gradient
 from ..program.transposition import transposition
-from .calls import Operation
+from .calls import operation
 
-TRANSPOSITION = Operation(transposition, ("y", "weight", "bias"))
-_WEIGHT_GRADIENT = Operation(weight_gradient, ("x", "grad_output"), inputs=2)
+transposing = operation(transposition, names=("y", "weight", "bias"))
+_differentiating = operation(weight_gradient, names=("x", "grad_output"), inputs=2)
 
 
 def conv_transpose2d(
@@ -50,13 +50,10 @@ def conv_transpose2d(
 
     The other arguments are `conv2d`'s. `fill` is no part of the linear map and has no effect.
     """
-    options = (
+    return transposing(
         output_padding, output_size, stride, padding, dilation, groups, padding_mode, fill,
         activation, layout, flip, dtype, exact, device,
-    )  # fmt: skip
-    return TRANSPOSITION.call(
-        y, (weight,) if bias is None else (weight, bias), options, out, stream
-    )
+    ).call((y, weight) if bias is None else (y, weight, bias), out, stream)  # fmt: skip
 
 
 def conv2d_weight_grad(
@@ -86,8 +83,7 @@ def conv2d_weight_grad(
 
     The other arguments are `conv2d`'s. The result does not depend on the number of threads.
     """
-    options = (
+    return _differentiating(
         weight_shape, stride, padding, dilation, groups, padding_mode, fill, None, layout, flip,
         dtype, exact, device,
-    )  # fmt: skip
-    return _WEIGHT_GRADIENT.call(x, (grad_output,), options, out, stream)
+    ).call((x, grad_output), out, stream)  # fmt: skip

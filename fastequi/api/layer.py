@@ -1,6 +1,5 @@
 """`Conv2d`, which prepares its weights once, and keeps a `Plan` for each kind of input."""
 
-import functools
 import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from numba.extending import typeof_impl
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..cpu.engine import threads
-from ..interop.arrays import as_array, overlap
+from ..interop.arrays import as_array, is_plain_out
 from ..problem import dtypes, low_rank
 from ..problem.arrays import Array, Spec, spec
 from ..problem.convolution import check_weights
@@ -23,10 +22,11 @@ from ..problem.options import (
     integers,
     parse_options,
 )
-from .calls import LayerOperation
-from .convolution import CONVOLUTION
-from .gradients import TRANSPOSITION
+from .calls import LayerWeights, Operation, PlanCache
+from .convolution import convolving
+from .gradients import transposing
 from .plan import Plan
+from .recall import CACHED_PLANS
 
 
 def _frozen_copy(name: str, value: ArrayLike) -> Array:
@@ -70,10 +70,10 @@ class Conv2d:
         )
         ranks = None if self._options.exact else low_rank.ranks(self._weight)
         weights = (self._weight,) if self._bias is None else (self._weight, self._bias)
-        self._forward = LayerOperation(
-            CONVOLUTION, weights, (ranks, *self._options.arguments().values())
-        )
-        self._plans = self._forward.latest
+        forward = convolving(ranks, *self._options.arguments().values())
+        self._forward = LayerWeights(*weights).bound(forward)
+        self._plans = self._forward.plans
+        self._adjoint_weights, self._adjoints = LayerWeights(self._weight), PlanCache(CACHED_PLANS)
 
     @property
     def weight(self) -> Array:
@@ -94,18 +94,18 @@ class Conv2d:
         super().__setattr__(name, value)
 
     def __call__(self, x: Any, out: Any = None, stream: Any = None) -> Any:
-        # Plain NumPy arrays go straight to a plan, which halves the time of a small call.
+        # Plain NumPy arrays go straight to a plan, which saves a fifth of a small call.
         if type(x) is not np.ndarray or stream is not None:
-            return self._forward.call(x, (), (), out, stream)
+            return self._forward.call((x,), out, stream)
         if out is None:
             key: Any = x.shape, x.dtype, x.strides, threads.count
             plan = self._plans.get(key) or self._plan(key, spec(x), None)
             out = np.empty(plan.out_shape, plan.out_dtype)
-        elif type(out) is np.ndarray and out.flags.writeable and not overlap(x, out):
+        elif is_plain_out(out, x):
             key = x.shape, x.dtype, x.strides, threads.count, out.shape, out.dtype, out.strides
             plan = self._plans.get(key) or self._plan(key, spec(x), spec(out))
         else:
-            return self._forward.call(x, (), (), out)
+            return self._forward.call((x,), out)
         plan._run((out, x) + plan._kept)  # noqa: RUF005 (unpacking is slower)
         return out
 
@@ -116,14 +116,15 @@ class Conv2d:
 
         A stride maps several sizes to y's. `output_size` picks one; the default is the smallest.
         """
-        return self._adjoint.call(y, (), (0, integers("output_size", output_size)), out, stream)
+        size = None if output_size is None else integers("output_size", output_size)
+        return (self._adjoints.get(size) or self._adjoint(size)).call((y,), out, stream)
 
-    @functools.cached_property
-    def _adjoint(self) -> LayerOperation:
+    def _adjoint(self, size: Any) -> Operation:
         dtype = self._options.dtype
         keeps_type = dtype is None or dtypes.kind(dtype) in "fc"
         linear = self._options._replace(activation=None, dtype=dtype if keeps_type else None)
-        return LayerOperation(TRANSPOSITION, (self._weight,), (*linear.arguments().values(),))
+        adjoint = self._adjoint_weights.bound(transposing(0, size, *linear.arguments().values()))
+        return self._adjoints.add(size, adjoint)
 
     def plan(self, shape: Sequence[int], dtype: DTypeLike) -> Plan:
         """The plan for C-contiguous inputs of this shape and type."""
@@ -134,7 +135,7 @@ class Conv2d:
         return self._plans.get(key) or self._plan(key, x, None)
 
     def _plan(self, key: Hashable, x: Spec, out: Spec | None) -> Plan:
-        return self._forward.remember(key, Plan(self._forward.for_host(x, out)))
+        return self._plans.add(key, Plan(self._forward.plan((x,), out)))
 
     # The stored format: the constructor's arguments by name, and nothing else.
     def __getstate__(self) -> dict[str, Any]:

@@ -15,12 +15,16 @@ from ..problem.convolution import Problem
 from ..problem.meaning import is_chunked, refuse_meaning
 from ..problem.options import Options
 from ..program import toolkit
+from ..program.convolution import convolution
 from ..program.steps import Call, Program
 from .calls import Arrays, Describe, Operation
 from .polyphase import strongest
+from .recall import remembered
 
 if TYPE_CHECKING:
     from ..interop.chunked import Block
+
+_on_block = remembered(Operation)
 
 
 def _chunked() -> Any:
@@ -29,9 +33,9 @@ def _chunked() -> Any:
     return chunked
 
 
-def _described(describe: Describe, x: Any, weights: Arrays, options: Any, *rest: Any) -> Program:
+def _described(whole: Operation, x: Any, weights: Arrays, *rest: Any) -> Program:
     specs = tuple(Spec(weight.shape, weight.dtype) for weight in weights)
-    return describe(Call((_chunked().describe_input(x, *rest),), specs), *options)
+    return whole.program(Call((_chunked().describe_input(x, *rest),), specs))
 
 
 def _copies(weights: Arrays) -> tuple[Array, ...]:
@@ -39,14 +43,14 @@ def _copies(weights: Arrays) -> tuple[Array, ...]:
     return tuple(array.copy() for array in map(as_array, ("weight", "bias"), weights))
 
 
-def convolve(describe: Describe, x: Any, weights: Arrays, options: Any, *rest: Any) -> Any:
+def convolve(whole: Operation, x: Any, weights: Arrays, *rest: Any) -> Any:
     weights = _copies(weights)
-    problem = _described(describe, x, weights, options, *rest).problem
+    problem = _described(whole, x, weights, *rest).problem
     if len(problem.out_shape) > x.ndim:
         x = x[..., None] if problem.options.layout == "NHWC" else x[None]
     inputs, outputs = (array.shape.channels // problem.groups for array in (problem.x, problem.out))
     return _chunked().map_windows(
-        functools.partial(_convolve_block, describe, weights, outputs, problem.options),
+        functools.partial(_convolve_block, weights, outputs, problem.options),
         x,
         problem.slides,
         problem.options.layout,
@@ -57,19 +61,17 @@ def convolve(describe: Describe, x: Any, weights: Arrays, options: Any, *rest: A
     )
 
 
-def _convolve_block(
-    describe: Describe, weights: Arrays, outputs: int, options: Options, x: Any, block: "Block"
-) -> Any:
+def _convolve_block(weights: Arrays, outputs: int, options: Options, x: Any, block: "Block") -> Any:
     channels = slice(block.groups.start * outputs, block.groups.stop * outputs)
     weights = tuple(each[channels] if each.ndim in (1, 4) else each for each in weights)
     options = options._replace(padding=block.padding, groups=len(block.groups), layout=block.layout)
     ranks = None if options.exact else low_rank.ranks(weights[0])
-    return Operation(describe).call(x, weights, (ranks, *options.arguments().values()))
+    return _on_block(convolution, ranks, *options.arguments().values()).call((x, *weights))
 
 
-def windows(describe: Describe, x: Any, weights: Arrays, options: Any, *_: Any) -> Any:
+def windows(whole: Operation, x: Any, weights: Arrays, *_: Any) -> Any:
     """A pool, or a translation, which is padding on one side and cropping on the other."""
-    ((name, problem, _, _),) = _described(describe, x, weights, options).steps
+    ((name, problem, _, _),) = _described(whole, x, weights).steps
     slides = list(problem.slides)
     for axis, step in enumerate(weights[0].tolist() if weights else ()):
         size = slides[axis].size
@@ -85,33 +87,33 @@ def windows(describe: Describe, x: Any, weights: Arrays, options: Any, *_: Any) 
 def _window_block(name: str, weights: Arrays, options: Options, x: Any, block: "Block") -> Any:
     options = options._replace(padding=block.padding, layout=block.layout)
     window = block.rows.taps, block.columns.taps
-    return Operation(toolkit.windows).call(x, weights, (name, window, options))
+    return _on_block(toolkit.windows, name, window, options).call((x, *weights))
 
 
-def whole_planes(describe: Describe, x: Any, weights: Arrays, options: Any, *_: Any) -> Any:
-    ((name, problem, _, _),) = _described(describe, x, weights, options).steps
+def whole_planes(whole: Operation, x: Any, weights: Arrays, *_: Any) -> Any:
+    ((name, problem, _, _),) = _described(whole, x, weights).steps
     from .lazy_planes import reduced
 
     return reduced(name, problem, x)
 
 
-def locally_connected(describe: Describe, x: Any, weights: Arrays, options: Any, *_: Any) -> Any:
+def locally_connected(whole: Operation, x: Any, weights: Arrays, *_: Any) -> Any:
     """Each task takes whole samples, which are smaller than the weights."""
-    problem = _described(describe, x, weights, options).problem
-    planar = *options[:-2], "NCHW", problem.options.device
+    problem = _described(whole, x, weights).problem
+    planar = *whole.options[:-2], "NCHW", problem.options.device
     return _by_samples(
-        functools.partial(_samples_block, describe, planar, _copies(weights)), problem, x
+        functools.partial(_samples_block, whole.describe, planar, _copies(weights)), problem, x
     )
 
 
-def resample(describe: Describe, x: Any, phase: Any, options: Any) -> tuple[Any, Any]:
+def resample(whole: Operation, x: Any, phase: Any) -> tuple[Any, Any]:
     """Polyphase sampling, and its (N, 2) phases. Without any, it keeps the strongest grids."""
-    is_chosen = phase is None and describe is toolkit.downsampling
+    is_chosen = phase is None and whole.describe is toolkit.downsampling
     phase = (
         np.zeros(2, int) if is_chosen else phase if is_chunked(phase) else as_array("phase", phase)
     )
     refuse_meaning("phase", phase)
-    problem = _described(describe, x, (phase,), options).problem
+    problem = _described(whole, x, (phase,)).problem
     images, planar = (
         problem.x.shape.images,
         (problem.options.stride, "NCHW", problem.options.device),
@@ -123,7 +125,7 @@ def resample(describe: Describe, x: Any, phase: Any, options: Any) -> tuple[Any,
         phase = toolkit.checked_phases(images, problem.options.stride, phase)
     phase = _chunked().dask.array.broadcast_to(phase, (images, 2))
     return _by_samples(
-        functools.partial(_samples_block, describe, planar, ()), problem, x, phase
+        functools.partial(_samples_block, whole.describe, planar, ()), problem, x, phase
     ), phase
 
 
@@ -133,7 +135,7 @@ def _strongest_block(options: Any, x: Any) -> Array:
 
 def _samples_block(describe: Describe, options: Any, weights: Arrays, x: Any, *rows: Array) -> Any:
     weights += tuple(array[:, 0, 0] for array in rows)
-    return Operation(describe).call(as_array("x", x), weights, options)
+    return _on_block(describe, *options).call((as_array("x", x), *weights))
 
 
 def _by_samples(function: Any, problem: Problem, x: Any, *each: Any) -> Any:

@@ -22,9 +22,9 @@ from ..problem.arrays import Array
 from ..problem.convolution import Problem
 from ..problem.dtypes import DType
 from ..program import toolkit
-from .calls import Operation
+from .calls import operation
 
-_GLOBAL_POOL, _MEAN_STAGE = Operation(toolkit.global_pool), Operation(toolkit.mean_stage)
+_pooling, _mean_stage = operation(toolkit.global_pool), operation(toolkit.mean_stage)
 Graph = dict[Any, Any]
 
 
@@ -79,7 +79,7 @@ def _gather(
 
 
 def _pool(name: str, layout: str, device: str | None, x: Any) -> Any:
-    return on_one_thread(_GLOBAL_POOL.call, x, (), (name, layout, device))
+    return on_one_thread(_pooling(name, layout, device).call, (x,))
 
 
 def _largest(*maxima: Array) -> Any:
@@ -109,7 +109,7 @@ def _states(stage: str, area: int, layout: Any, x: Any, peaks: Array | None = No
     shape = len(parts), WORDS, *geometry.arrangement(x.ndim, layout).spread(x.shape, 1)[:2]
     states = np.zeros(shape, np.int64) if peaks is None else peaks.copy()
     for part, state in zip(parts, states, strict=True):
-        _MEAN_STAGE.call(part, (state,), (stage, area, layout))
+        _mean_stage(stage, area, layout).call((part, state))
     return states
 
 
@@ -121,7 +121,7 @@ def _conclude(area: int, x_type: DType, dtype: DType, rank: int, *states: Array)
     total = _merge(*states)
     unread, mean = np.empty((*total.shape[2:], 1, 1), x_type).real, np.empty(total.shape[2:], dtype)
     for part, state in zip(_parts(mean), total, strict=True):
-        part[...] = _MEAN_STAGE.call(unread, (state,), ("conclude", area, "NCHW"))
+        part[...] = _mean_stage("conclude", area, "NCHW").call((unread, state))
     return mean.reshape(mean.shape[4 - rank :])
 
 

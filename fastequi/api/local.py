@@ -6,9 +6,9 @@ from ..interop.arrays import as_array
 from ..problem.options import ModeLike, PaddingLike, PairLike
 from ..program import toolkit
 from . import lazy
-from .calls import Operation
+from .calls import operation
 
-_LOCALLY_CONNECTED = Operation(toolkit.locally_connected, lazy=lazy.locally_connected)
+_connecting = operation(toolkit.locally_connected, lazy=lazy.locally_connected)
 
 
 def locally_connected2d(
@@ -32,5 +32,4 @@ def locally_connected2d(
     The other arguments are `conv2d`'s.
     """
     weights = map(as_array, ("weight", "bias"), (weight,) if bias is None else (weight, bias))
-    options = stride, padding, padding_mode, fill, layout, device
-    return _LOCALLY_CONNECTED.call(x, tuple(weights), options)
+    return _connecting(stride, padding, padding_mode, fill, layout, device).call((x, *weights))

@@ -14,9 +14,9 @@ from ..problem.arrays import Array, DeviceArray, spec
 from ..problem.options import Options, Pair, parse_options
 from ..program import toolkit
 from ..program.steps import Call
-from .calls import Operation
+from .calls import operation
 
-_CLEAR_PHASES, _GLOBAL_POOL = Operation(toolkit.clear_phases), Operation(toolkit.global_pool)
+_estimating, _pooling_planes = operation(toolkit.clear_phases), operation(toolkit.global_pool)
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 _HALF = np.uint64(32)
 
@@ -24,7 +24,7 @@ _HALF = np.uint64(32)
 def strongest(x: Any, origin: Origin, stride: Any, layout: Any, device: Any) -> Array:
     """The (images, 2) phases of the grids of largest norm, in an array that has been accepted."""
     if origin.device is None and device in (None, "cpu", "auto"):
-        phases: Array = _CLEAR_PHASES.call(x, (), (stride, layout))
+        phases: Array = _estimating(stride, layout).call((x,))
         if UNDECIDED not in phases.ravel().tolist():
             return phases
     options = parse_options(stride, layout=layout, device=device)
@@ -46,7 +46,7 @@ def _strongest_exactly(x: Any, origin: Origin, options: Options) -> Array:
         )
         grid = _sliced(x, arranged.pick(cells))
         arguments = "global rms", options.layout or "NCHW", options.device
-        rms[:, index] = as_array("x", _GLOBAL_POOL.call(grid, (), arguments, origin=origin))
+        rms[:, index] = as_array("x", _pooling_planes(*arguments).call_accepted(grid, origin))
 
     def image(n: int) -> Array:
         cells: Any = [slice(n, n + 1)] + [slice(None)] * 3

@@ -10,12 +10,12 @@ from ..problem.arrays import Array
 from ..problem.options import ModeLike, PaddingLike, Pair, PairLike, pair
 from ..program import toolkit
 from . import lazy
-from .calls import Operation
+from .calls import operation
 from .convolution import conv2d
 from .recall import remembered
 
-_POOL = Operation(toolkit.pool, lazy=lazy.windows)
-_GLOBAL_POOL = Operation(toolkit.global_pool, lazy=lazy.whole_planes)
+_pooling = operation(toolkit.pool, lazy=lazy.windows)
+_pooling_planes = operation(toolkit.global_pool, lazy=lazy.whole_planes)
 
 
 def max_pool2d(
@@ -34,8 +34,9 @@ def max_pool2d(
     `stride` defaults to `kernel_size`. With no `padding_mode`, padding never wins, as in PyTorch.
     The other arguments are `conv2d`'s.
     """
-    options = "max", kernel_size, stride, padding, padding_mode, fill, layout, device
-    return _POOL.call(x, (), options)
+    return _pooling("max", kernel_size, stride, padding, padding_mode, fill, layout, device).call(
+        (x,)
+    )
 
 
 def avg_pool2d(
@@ -54,8 +55,9 @@ def avg_pool2d(
     `stride` defaults to `kernel_size`. With no `padding_mode`, padding counts as zeros, as in
     PyTorch. The other arguments are `conv2d`'s.
     """
-    options = "average", kernel_size, stride, padding, padding_mode, fill, layout, device
-    return _POOL.call(x, (), options)
+    return _pooling(
+        "average", kernel_size, stride, padding, padding_mode, fill, layout, device
+    ).call((x,))
 
 
 def global_avg_pool2d(x: Any, *, layout: str | None = None, device: str | None = None) -> Any:
@@ -63,12 +65,12 @@ def global_avg_pool2d(x: Any, *, layout: str | None = None, device: str | None =
 
     The sum does not depend on the order of the cells, so every circular shift gives the same bits.
     """
-    return _GLOBAL_POOL.call(x, (), ("global average", layout, device))
+    return _pooling_planes("global average", layout, device).call((x,))
 
 
 def global_max_pool2d(x: Any, *, layout: str | None = None, device: str | None = None) -> Any:
     """The largest value over both spatial axes, which are dropped; NaN if there is one."""
-    return _GLOBAL_POOL.call(x, (), ("global max", layout, device))
+    return _pooling_planes("global max", layout, device).call((x,))
 
 
 def blur_pool2d(

@@ -41,7 +41,6 @@ def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..
                 return result
         return function(*arguments)
 
-    vars(recall)["cache_clear"] = cached.cache_clear
     return recall
 
 

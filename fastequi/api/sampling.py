@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from ..interop.arrays import accept, as_array, placed
+from ..interop.arrays import NUMPY, accept, as_array, placed
 from ..problem.meaning import is_chunked
 from ..problem.options import PairLike
 from ..program import toolkit
 from . import lazy
-from .calls import Operation
+from .calls import operation
 from .polyphase import strongest
 
-_DOWNSAMPLING = Operation(toolkit.downsampling)
-_UPSAMPLING = Operation(toolkit.upsampling, ("y", "phase"))
+_downsampling = operation(toolkit.downsampling)
+_upsampling = operation(toolkit.upsampling, names=("y", "phase"))
 
 
 def polyphase_downsample2d(
@@ -35,14 +35,21 @@ def polyphase_downsample2d(
     Returns:
         The samples, and their (N, 2) phases. An input with no batch axis has N = 1.
     """
-    options = stride, layout, device
-    if is_chunked(x):
-        return lazy.resample(toolkit.downsampling, x, phase, options)
+    sampling = _downsampling(stride, layout, device)
+    if type(x) is not np.ndarray and is_chunked(x):
+        return lazy.resample(sampling, x, phase)
     x, origin = accept("x", x)
-    chosen = strongest(x, origin, *options) if phase is None else as_array("phase", phase)
-    y = _DOWNSAMPLING.call(x, (chosen,), options, origin=origin)
+    chosen = (
+        strongest(x, origin, stride, layout, device) if phase is None else as_array("phase", phase)
+    )
+    y = (
+        sampling.call((x, chosen))
+        if origin is NUMPY
+        else sampling.call_accepted(x, origin, (chosen,))
+    )
     if phase is not None:
-        chosen = np.full((x.shape[0] if x.ndim == 4 else 1, 2), chosen, np.int64)
+        given, chosen = chosen, np.empty((x.shape[0] if x.ndim == 4 else 1, 2), np.int64)
+        chosen[:] = given
     return y, placed(chosen, origin)
 
 
@@ -55,7 +62,7 @@ def polyphase_upsample2d(
     device: str | None = None,
 ) -> Any:
     """Put `y` back on the grid that `polyphase_downsample2d` took it from, with zeros between."""
-    options = stride, layout, device
-    if is_chunked(y):
-        return lazy.resample(toolkit.upsampling, y, phase, options)[0]
-    return _UPSAMPLING.call(y, (as_array("phase", phase),), options)
+    sampling = _upsampling(stride, layout, device)
+    if type(y) is not np.ndarray and is_chunked(y):
+        return lazy.resample(sampling, y, phase)[0]
+    return sampling.call((y, as_array("phase", phase)))

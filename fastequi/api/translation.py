@@ -7,9 +7,9 @@ import numpy as np
 from ..problem.options import ModeLike, Pair, PairLike, pair
 from ..program import toolkit
 from . import lazy
-from .calls import Operation
+from .calls import operation
 
-_TRANSLATION = Operation(toolkit.translation, ("x", "shift"), lazy=lazy.windows)
+_translating = operation(toolkit.translation, lazy=lazy.windows)
 _FARTHEST = 2**40
 
 
@@ -27,7 +27,7 @@ def translate(
     `padding_mode` and `fill` say what lies beyond the edges, as in `conv2d`.
     """
     steps = np.array(parse_shift(shift), np.int64)
-    return _TRANSLATION.call(x, (steps,), (padding_mode, fill, layout, device))
+    return _translating(padding_mode, fill, layout, device).call((x, steps))
 
 
 def parse_shift(shift: Any) -> Pair:

@@ -34,7 +34,7 @@ _PLANNERS: dict[str, Planner] = {
     "clear phases": moving.clear_phases,
     "locally connected": local.locally_connected,
 }
-_SMALL_BYTES = 4096  # weights that are quicker to compare with the last call's than to prepare
+_SMALL_BYTES = 4096
 
 
 class CpuExecutable(Executable):
@@ -47,10 +47,8 @@ class CpuExecutable(Executable):
         self._runs = [each.run for each in self._compiled]
         is_one_job = len(self._runs) == 1 and not self.temporaries
         self._run_prepared = self._runs[0] if is_one_job else self._run_all
-        self.run = self._prepare_and_run if self.prepared else self._run_prepared
+        self.run = self._with_preparation() if self.prepared else self._run_prepared
         self.job = self._compiled[0].job if is_one_job else 0
-        self._is_small = all(weight.nbytes <= _SMALL_BYTES for weight in program.call.weights)
-        self._last: tuple[Any, Buffers] = None, ()  # the weights' bytes, and them prepared
 
     def plan(self, step: Step) -> Planned:
         return _PLANNERS[step.operation](step, self._available)
@@ -75,16 +73,30 @@ class CpuExecutable(Executable):
     def prepare(self, wanted: list[Prepared], weights: Buffers) -> list[Array]:
         return [each.make(*self.sources(each, weights)) for each in wanted]
 
-    def _prepare_and_run(self, buffers: Buffers) -> None:
-        weights, content = buffers[self.first_weight :], b""
-        for weight in weights if self._is_small else ():
-            content += weight.tobytes()
-        last_content, prepared = self._last
-        if content != last_content:
-            prepared = tuple(self.prepare(self.prepared, weights))
-            if self._is_small and sum([each.nbytes for each in prepared]) <= 8 * _SMALL_BYTES:
-                self._last = content, prepared
-        self._run_prepared(buffers + prepared)
+    def _with_preparation(self) -> Callable[[Buffers], None]:
+        """`run` for a function. Small weights are quicker to compare than to prepare again."""
+        first, run_prepared, given = (
+            self.first_weight,
+            self._run_prepared,
+            self.program.call.weights,
+        )
+        is_small = all(weight.nbytes <= _SMALL_BYTES for weight in given)
+        compared = list(range(first, first + len(given))) if is_small else []
+        last: Any = None, ()  # the weights' bytes, and them prepared
+
+        def run(buffers: Buffers) -> None:
+            nonlocal last
+            content = b""
+            for number in compared:
+                content += buffers[number].tobytes()
+            last_content, prepared = last
+            if content != last_content:
+                prepared = tuple(self.prepare(self.prepared, buffers[first:]))
+                if is_small and sum([each.nbytes for each in prepared]) <= 8 * _SMALL_BYTES:
+                    last = content, prepared
+            run_prepared(buffers + prepared)
+
+        return run
 
     def keep(self, weights: Buffers, shared: Shared) -> Self:
         bound = super().keep(weights, shared)

@@ -156,13 +156,15 @@ def accept_out(out: Any, origin: Origin) -> Any:
 
 def as_operand(name: str, value: Any) -> Any:
     """A NumPy array or a `DeviceArray`, wherever the value is."""
+    if type(value) is np.ndarray:
+        return value
     array = origin_of(name, value).view(name, value)
     return _aligned(name, array) if type(array) is DeviceArray else array
 
 
 def as_array(name: str, value: Any) -> Array:
     """Any kind of array as NumPy's. One on a GPU is copied."""
-    return on_cpu(as_operand(name, value))
+    return value if type(value) is np.ndarray else on_cpu(as_operand(name, value))
 
 
 def _unnested(value: Any) -> tuple[Any, tuple[int, ...]]:
@@ -198,6 +200,13 @@ def overlap(x: Any, out: Any) -> bool:
     if x.flags.owndata and out.flags.owndata:  # much the quickest to tell
         return x is out
     return may_alias(x, out)
+
+
+def is_plain_out(out: Any, x: Array) -> bool:
+    """Whether a call on this NumPy array can write straight to `out`."""
+    if type(out) is not np.ndarray or not (flags := out.flags).writeable:
+        return False
+    return x is not out if flags.owndata and x.flags.owndata else not may_alias(x, out)
 
 
 def share_addresses(x: Any, out: Any) -> bool:

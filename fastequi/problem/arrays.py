@@ -103,7 +103,7 @@ def dense_strides(array: Any) -> tuple[int, ...]:
 
 
 def spec(array: Any) -> Spec:
-    return Spec(array.shape, array.dtype, array.strides)
+    return Spec(array.shape, array.dtype, array.strides, type(array) is DeviceArray)
 
 
 @functools.lru_cache(256)

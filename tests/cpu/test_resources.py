@@ -40,6 +40,7 @@ def test_a_new_image_or_batch_size_compiles_nothing():
         from support import in_layout
 
         def forget_machine_code():
+            fastequi.api.calls.PLANS.clear()
             for cached in gc.get_objects():
                 if type(cached) is type(functools.cache(int)) and "fastequi" in cached.__module__:
                     cached.cache_clear()

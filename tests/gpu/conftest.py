@@ -13,6 +13,7 @@ import pytest
 from fake_driver import FakeDriver
 from fake_libraries import FAKES, FakeArray, fake_numba, real_library
 
+from fastequi.api.calls import PLANS
 from fastequi.cuda import driver
 from fastequi.interop.arrays import as_array
 
@@ -23,6 +24,7 @@ collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # the emulator u
 
 def _forget_gpus():
     """Empty every cache of the package that could hold a plan for another driver."""
+    PLANS.clear()
     for name, module in list(sys.modules.items()):
         if name.startswith("fastequi.") and not name.startswith(_KEPT_CACHES):
             for value in list(vars(module).values()):

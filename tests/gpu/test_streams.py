@@ -9,7 +9,7 @@ from fake_libraries import FakeArray, FakeStream, FakeTorch, libraries
 from support import noise
 
 import fastequi as fe
-from fastequi.api.calls import cached_plan
+from fastequi.api.calls import PLANS
 from fastequi.cuda import driver
 
 rng = np.random.default_rng(0)
@@ -30,7 +30,7 @@ each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
 def evict_plans():
-    cached_plan.cache_clear()
+    PLANS.clear()
     gc.collect(1)
 
 
