@@ -10,9 +10,9 @@ from .interop.arrays import as_array, check_writable
 from .problem import dtypes
 from .problem.arrays import Array, spec
 from .problem.convolution import describe
-from .problem.geometry import Slide
+from .problem.geometry import Slide, has_channels_last
 from .problem.meaning import refuse_loading
-from .problem.options import PaddingLike, PairLike, parse_options
+from .problem.options import Options, PaddingLike, PairLike, parse_options
 
 _NUMPY_MODES = {"circular": "wrap", "replicate": "edge"}
 
@@ -31,44 +31,50 @@ def conv2d(
     **keywords: Any,
 ) -> Any:
     """`fastequi.conv2d` by `numpy.pad` and a float64 sum over the taps, always on the CPU."""
+    options = parse_options(stride, padding, dilation, groups, **keywords)
+    return _convolve(x, weight, bias, options, out)
+
+
+def _convolve(x: Any, weight: Any, bias: Any, options: Options, out: Any = None) -> Any:
+    """Along any number of spatial axes."""
     refuse_loading("x", x)
     x, weight = as_array("x", x), as_array("weight", weight)
     bias = None if bias is None else as_array("bias", bias)
-    options = parse_options(stride, padding, dilation, groups, **keywords)
     if out is not None:
         check_writable(out)
     bias_spec, out_spec = (None if array is None else spec(array) for array in (bias, out))
     problem = describe(spec(x), spec(weight), bias_spec, options, out_spec)
-    rows, columns, types = problem.rows, problem.columns, problem.types
+    slides, types, rank = problem.slides, problem.types, options.rank
 
     def widened(values: Any) -> Array:
         is_complex = np.iscomplexobj(values)
         rounded = np.asarray(values).astype(types.rounded if is_complex else types.precision)
         return rounded.astype(complex if is_complex else float)
 
-    channels_last = options.layout == "NHWC"
-    x = np.moveaxis(x, -1, -3) if channels_last and x.ndim > 2 else x
-    images, channels, height, width = problem.out.shape
+    channels_last = has_channels_last(options.layout)
+    x = np.moveaxis(x, -1, -1 - rank) if channels_last and x.ndim > rank else x
+    (images, channels, *size), kernel = problem.out.shape, weight.shape[-rank:]
     with np.errstate(all="ignore"):
         padded = (
             widened(x).reshape(problem.x.shape).astype(complex if types.reads_complex else float)
         )
-        for axis, slide in ((2, rows), (3, columns)):
+        for axis, slide in enumerate(slides, 2):
             padded = _pad(padded, axis, slide, widened(slide.fill))
-        padded = padded.reshape(
-            images, problem.groups, problem.x.shape.channels // problem.groups, *padded.shape[2:]
-        )
-        weight = widened(weight[..., ::-1, ::-1] if options.flip else weight)
-        weight = np.broadcast_to(weight, (channels, padded.shape[2], rows.taps, columns.taps))
-        weight = weight.reshape(problem.groups, -1, *weight.shape[1:])
+        inputs = problem.x.shape.channels // problem.groups
+        padded = padded.reshape(images, problem.groups, inputs, *padded.shape[2:])
+        weight = widened(np.flip(weight, tuple(range(-rank, 0))) if options.flip else weight)
+        weight = np.broadcast_to(weight, (channels, inputs, *kernel))
+        weight = weight.reshape(problem.groups, -1, inputs, *kernel)
 
         y: Any = 0
-        for u, v in np.ndindex(rows.taps, columns.taps):
-            window = padded[
-                ..., u * rows.dilation :: rows.stride, v * columns.dilation :: columns.stride
+        for tap in np.ndindex(kernel):
+            cells: Any = [
+                slice(t * s.dilation, t * s.dilation + n * s.stride, s.stride)
+                for t, s, n in zip(tap, slides, size, strict=True)
             ]
-            y = y + np.einsum("goc,ngcij->ngoij", weight[..., u, v], window[..., :height, :width])
-        y = y.reshape(problem.out.shape) + widened(0 if bias is None else bias).reshape(-1, 1, 1)
+            y = y + np.einsum("goc,ngc...->ngo...", weight[..., *tap], padded[:, :, :, *cells])
+        offsets = widened(0 if bias is None else bias).reshape(-1, *[1] * rank)
+        y = y.reshape(problem.out.shape) + offsets
         if options.activation:
             y = _activate(widened(y), options.activation, widened(options.slope))
         y = _to_type(widened(y).astype(types.rounded), types.result)

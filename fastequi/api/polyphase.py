@@ -11,7 +11,7 @@ from ..interop.arrays import Origin, as_array
 from ..kernels.cpu.toolkit.energy import UNDECIDED
 from ..problem import dtypes, geometry
 from ..problem.arrays import Array, DeviceArray, spec
-from ..problem.options import Options, Pair, parse_options
+from ..problem.options import Options, Sizes, parse_options
 from ..program import toolkit
 from ..program.steps import Call
 from .calls import operation
@@ -68,7 +68,7 @@ def _sliced(x: Any, slices: Any) -> Any:
     )
 
 
-def _choose(rms: Array, stride: Pair, image: Callable[[int], Array]) -> Array:
+def _choose(rms: Array, stride: Sizes, image: Callable[[int], Array]) -> Array:
     """`rms` is (images, grids, channels): the root mean square of each channel on each grid.
 
     `image(n)` fetches a (channels, rows, columns) image whose grids tie.

@@ -1,5 +1,6 @@
 """Remember what a function made of arguments as users write them, so that they are parsed once."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 CACHED_PLANS = 256
+_MOST_ITEMS = 8  # a larger array is no option, and is left for `function` to refuse
 Result = TypeVar("Result")
 
 
@@ -47,8 +49,10 @@ def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..
 def _by_value(value: Any) -> Any:
     if type(value) is list or type(value) is tuple:
         return tuple(map(_by_value, value))
-    is_plain = type(value) is np.ndarray or type(value).__module__ == "torch"
-    return _by_value(value.tolist()) if is_plain and hasattr(value, "tolist") else value
+    is_array = type(value) is np.ndarray or type(value).__name__ == "Tensor"
+    return (
+        _by_value(value.tolist()) if is_array and math.prod(value.shape) <= _MOST_ITEMS else value
+    )
 
 
 def _holds_an_array(value: Any) -> bool:

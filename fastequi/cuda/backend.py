@@ -19,7 +19,7 @@ from . import gemm, halo, toolkit, weight_grad
 from .buffer import Buffer
 from .driver import BoundKernel, Gpu
 from .launches import GpuLaunch, Packed, Planned, Planner
-from .work import Work
+from .work import StreamWork
 
 ALGORITHMS: list[Algorithm] = [gemm.ImplicitGemm, halo.HaloTile]
 _BYTE = np.dtype(np.uint8)
@@ -34,7 +34,7 @@ def _fold(step: Step, gpu: Gpu) -> Iterator[GpuLaunch]:
     kernel = fold.fold(step.problem.types.precision.itemsize, threads=fold.THREADS)
     for addition in step.details:
         blocks = ceil_div(addition.cells * math.prod(planes), fold.THREADS)
-        bound = BoundKernel(gpu, kernel, blocks, fold.Fold(0, 0, addition, *planes))
+        bound = BoundKernel(gpu, kernel, blocks, fold.FoldArguments(0, 0, addition, *planes))
         yield GpuLaunch(bound, (buffer, out if addition.into_out else buffer))
 
 
@@ -78,13 +78,13 @@ class GpuExecutable(Executable):
     def prepare(self, wanted: list[Prepared], weights: Buffers) -> list[Any]:
         """They are finished by the time that any stream can use them."""
         gpu = self.gpu
-        with gpu.outside_capture(), Work(gpu, gpu.private_stream) as work:
+        with gpu.outside_capture(), StreamWork(gpu, gpu.private_stream) as work:
             prepared = self._prepare(work, wanted, weights, functools.partial(Buffer, gpu))
             work.finish()
         return prepared
 
     def _prepare(
-        self, work: Work, wanted: list[Prepared], weights: Any, allocate: Callable[[int], Any]
+        self, work: StreamWork, wanted: list[Prepared], weights: Any, allocate: Callable[[int], Any]
     ) -> list[Any]:
         on_gpu: dict[int, DeviceArray] = {}
 
@@ -115,12 +115,12 @@ class GpuExecutable(Executable):
             and x.device == out.device == gpu.index
             and not gpu.held
             and gpu.is_current()
-        ):  # a layer's usual call, for which `Work` has nothing to do
+        ):  # a layer's usual call, for which `StreamWork` has nothing to do
             packed = rest[-1]
             self.launches[0].run(stream or 0, x.address, packed.address, out.address)
             packed.used_on(stream or 0)
             return
-        with Work(gpu, stream) as work:
+        with StreamWork(gpu, stream) as work:
             # These come first, since they may bring this stream into a capture.
             every = [work.write(out), *map(work.read, inputs), *rest]
             if not is_prepared:
@@ -136,7 +136,7 @@ class GpuExecutable(Executable):
         return dict(self.launches[0].notes)
 
 
-def _address(work: Work, buffer: Any, offset: int = 0) -> Any:
+def _address(work: StreamWork, buffer: Any, offset: int = 0) -> Any:
     """An array on the host stands for itself."""
     if isinstance(buffer, np.ndarray):
         return buffer

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..kernels.cuda import pack
 from ..kernels.cuda.block import Kernel
-from ..kernels.cuda.sums import Convolution, Taps
+from ..kernels.cuda.sums import ConvolutionArguments, TapBox
 from ..kernels.rules.axes import Axes
 from ..problem.arrays import DeviceArray
 from ..problem.convolution import Problem
@@ -20,7 +20,7 @@ from . import costs
 from .driver import BoundKernel, Gpu
 from .frames import style_and_frame
 from .launches import GpuLaunch, Packed
-from .work import Work
+from .work import StreamWork
 
 
 class PricedTile(NamedTuple):
@@ -40,7 +40,7 @@ class GpuProposal(ABC):
 
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         self.problem, self.gpu, self.size = problem, gpu, problem.sum_type.itemsize
-        self.taps = Taps(problem.inputs, problem.columns.taps, problem.rows.taps)
+        self.taps = TapBox(problem.inputs, problem.columns.taps, problem.rows.taps)
         slides, options = problem.slides, problem.options
         self.style, self.frame = style_and_frame(
             problem.x, problem.out, slides, problem.types, problem.sum_type, options.activation,
@@ -66,7 +66,7 @@ class GpuProposal(ABC):
         assert choice is not None
         columns = problem.outputs + -problem.outputs % self.column_multiple
         matrix = pack.Matrix(problem.groups, problem.outputs, columns)
-        arguments = Convolution(x=0, weights=0, out=0, frame=self.frame, matrix=matrix)
+        arguments = ConvolutionArguments(x=0, weights=0, out=0, frame=self.frame, matrix=matrix)
         kernel = BoundKernel(self.gpu, self.kernel(choice), choice.blocks, arguments)
         x, *weights, out = step.operands
         packed = Packed(
@@ -97,7 +97,7 @@ def _cells(problem: Problem, matrix: pack.Matrix) -> int:
 def _pack(
     step: Step,
     matrix: pack.Matrix,
-    work: Work,
+    work: StreamWork,
     packed: int,
     weight: DeviceArray,
     bias: DeviceArray | None = None,
@@ -117,7 +117,7 @@ def _pack(
         (format_of(types.precision), format_of(problem.sum_type)),
         threads=pack.THREADS,
     )
-    arguments = pack.Pack(
+    arguments = pack.PackArguments(
         weight=address,
         bias=bias.address if bias else 0,
         packed=packed,
@@ -131,7 +131,7 @@ def _pack(
     work.launch(kernel, ceil_div(_cells(problem, matrix), pack.THREADS), arguments)
 
 
-def _subset(work: Work, weight: DeviceArray, taps: TapSubset, groups: int) -> DeviceArray:
+def _subset(work: StreamWork, weight: DeviceArray, taps: TapSubset, groups: int) -> DeviceArray:
     """`taps.of` on the GPU: a view, or a copy if no one stride runs through the groups' outputs."""
     start, shape, strides = taps.view(weight, groups)
 

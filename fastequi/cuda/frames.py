@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..kernels.cuda.images import Edge, Frame, Style, Window
+from ..kernels.cuda.images import Edge, Frame, Style, WindowStyle
 from ..kernels.rules import padding
 from ..problem.arrays import View
 from ..problem.dtypes import DType, Types, format_of
@@ -35,7 +35,7 @@ def style_and_frame(
     windows, edges = [], []
     for slide in slides:
         mode, fill = getattr(padding, slide.mode.upper()), slide.fill
-        windows.append(Window(slide.taps, slide.stride, slide.dilation, mode))
+        windows.append(WindowStyle(slide.taps, slide.stride, slide.dilation, mode))
         fills = (bits(part, types.precision, sum_type) for part in (fill.real, fill.imag))
         edges.append(Edge(slide.size, slide.before, slide.outputs, *fills))
     numbers = [

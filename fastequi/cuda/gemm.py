@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ..kernels.cuda import gemm
 from ..kernels.cuda.block import SHARED_BYTES, VECTOR_BYTES, WARP, Kernel
-from ..kernels.cuda.gemm import THREAD_PIXELS, Tile
-from ..kernels.cuda.sums import Stages, Taps
+from ..kernels.cuda.gemm import THREAD_PIXELS, GemmShape
+from ..kernels.cuda.sums import TapBox, TapStages
 from ..kernels.rules import summation
 from ..problem.geometry import ceil_div
 from .convolution import GpuProposal, PricedTile
@@ -20,7 +20,7 @@ class ImplicitGemm(GpuProposal):
     name = "implicit GEMM"
     column_multiple = 4
 
-    def box(self, most: int) -> Taps:
+    def box(self, most: int) -> TapBox:
         """The box of at most `most` taps that wastes least. It divides every partial sum."""
         whole, partial = self.taps, summation.partial_sum(self.taps.rows, self.taps.columns)
 
@@ -33,22 +33,22 @@ class ImplicitGemm(GpuProposal):
         if area <= most and partial.columns == whole.columns:
             return whole._replace(channels=size(whole.channels, partial.channels, area))
         if whole.rows <= most:
-            return Taps(1, size(whole.columns, partial.columns, whole.rows), whole.rows)
-        return Taps(1, 1, size(whole.rows, whole.rows, 1))
+            return TapBox(1, size(whole.columns, partial.columns, whole.rows), whole.rows)
+        return TapBox(1, 1, size(whole.rows, whole.rows, 1))
 
     def choices(self) -> Iterator[PricedTile]:
         problem, size = self.problem, self.size
         images, _, rows, columns = problem.out.shape
         for pixels in (128, 64):
             for outputs in (8, 4, 2) if size == 4 else (4, 2):
-                tile = Tile(pixels, outputs, Stages(self.taps, Taps(1, 1, 1)))
+                tile = GemmShape(pixels, outputs, TapStages(self.taps, TapBox(1, 1, 1)))
                 most = min(_STAGE_BYTES // size, SHARED_BYTES // (tile.shared_cells * size))
-                tile = tile._replace(stages=Stages(self.taps, self.box(most)))
+                tile = tile._replace(stages=TapStages(self.taps, self.box(most)))
                 blocks = ceil_div(images * rows * columns, pixels) * problem.groups
                 blocks *= ceil_div(problem.outputs, tile.outputs)
                 yield self.priced(tile, blocks, self.demand(tile))
 
-    def demand(self, tile: Tile) -> Demand:
+    def demand(self, tile: GemmShape) -> Demand:
         problem, size, stages = self.problem, self.size, tile.stages
         x, out, words = problem.x.strides, problem.out.strides, size // 4
         sums, steps = THREAD_PIXELS * tile.thread_outputs, stages.steps.count

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from ..kernels.cuda import halo
 from ..kernels.cuda.block import SHARED_BYTES, VECTOR_BYTES, WARP, Kernel
-from ..kernels.cuda.halo import Seats, Tile
-from ..kernels.cuda.sums import Stages, Taps
+from ..kernels.cuda.halo import HaloShape, Seats
+from ..kernels.cuda.sums import TapBox, TapStages
 from ..problem.geometry import ceil_div
 from .convolution import GpuProposal, PricedTile
 from .costs import SECTOR_BYTES, Demand, sector_bytes
@@ -44,8 +44,8 @@ class HaloTile(GpuProposal):
             blocks *= ceil_div(rows, seats.strips * tile.thread_rows)
             yield self.priced(tile, blocks * ceil_div(columns, seats.columns), self.demand(tile))
 
-    def shapes(self) -> Iterator[Tile]:
-        problem, stages = self.problem, Stages(self.taps, self.taps)
+    def shapes(self) -> Iterator[HaloShape]:
+        problem, stages = self.problem, TapStages(self.taps, self.taps)
         height, width = problem.out.shape[2:]
         interleaved = problem.x.is_interleaved, problem.out.is_interleaved
         for outputs in _powers(problem.outputs, 8)[-2:]:
@@ -60,20 +60,22 @@ class HaloTile(GpuProposal):
                 threads = columns * strips * teams * groups
                 if threads in _THREADS and (groups == 1 or teams >= all_teams):
                     seats = Seats(columns, strips, teams, groups)
-                    yield Tile(seats, rows, outputs, stages, *interleaved)
-        yield Tile(Seats(64, 1, 1, 1), 1, 1, stages, *interleaved)  # for outputs too few to share
+                    yield HaloShape(seats, rows, outputs, stages, *interleaved)
+        yield HaloShape(
+            Seats(64, 1, 1, 1), 1, 1, stages, *interleaved
+        )  # for outputs too few to share
 
-    def staged(self, tile: Tile) -> Tile | None:
+    def staged(self, tile: HaloShape) -> HaloShape | None:
         """The tile with the largest box that fits shared memory."""
         whole = self.taps
         tallest = _MOST_UNROLLED // (tile.thread_rows * tile.thread_outputs)
         channels = _halvings(whole.channels, max(8, 64 // (whole.columns * whole.rows)))
         for box in itertools.chain(
             (whole._replace(channels=n) for n in channels),
-            (Taps(1, n, whole.rows) for n in _halvings(whole.columns, whole.columns // 2)),
-            (Taps(1, 1, n) for n in _halvings(whole.rows, min(tallest, whole.rows // 2))),
+            (TapBox(1, n, whole.rows) for n in _halvings(whole.columns, whole.columns // 2)),
+            (TapBox(1, 1, n) for n in _halvings(whole.rows, min(tallest, whole.rows // 2))),
         ):
-            tile = tile._replace(stages=Stages(whole, box))
+            tile = tile._replace(stages=TapStages(whole, box))
             if (
                 box.rows <= tallest
                 and halo.most_shared_bytes(self.style, tile, self.size) <= SHARED_BYTES
@@ -81,7 +83,7 @@ class HaloTile(GpuProposal):
                 return tile
         return None
 
-    def demand(self, tile: Tile) -> Demand:
+    def demand(self, tile: HaloShape) -> Demand:
         problem, size, seats, stages = self.problem, self.size, tile.seats, tile.stages
         layout, box, words = halo.tight_layout(self.style, tile, size), stages.box, size // 4
         x, out, steps = problem.x.strides, problem.out.strides, stages.steps.count

@@ -9,8 +9,8 @@ from .driver import BoundKernel, Gpu
 
 
 class GpuLaunch(NamedTuple):
-    # A function gets the call's `Work` first. Operands come as addresses, or as arrays if they
-    # are on the host.
+    # A function gets the call's `StreamWork` first. Operands come as addresses, or as arrays if
+    # they are on the host.
     run: BoundKernel | Callable[..., None]
     operands: tuple[Operand, ...]
     notes: dict[str, str] | None = None  # for a printed plan

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..kernels.cuda import planes
 from ..kernels.cuda import windows as kernels
-from ..kernels.cuda.images import Frame, Style, Window
+from ..kernels.cuda.images import Frame, Style, WindowStyle
 from ..kernels.rules import reductions
 from ..kernels.rules.local import filter_of
 from ..problem.convolution import Problem
@@ -17,7 +17,7 @@ from ..program.steps import Operand, Step, Temporary
 from .driver import BoundKernel, Gpu
 from .frames import style_and_frame
 from .launches import GpuLaunch, Planned
-from .work import Work
+from .work import StreamWork
 
 _CELLS_PER_THREAD, _MOST_BANDS, _BLOCKS_PER_MULTIPROCESSOR = 8, 256, 8
 
@@ -29,7 +29,7 @@ def _described(operation: str, problem: Problem) -> tuple[Style, Frame]:
     work = problem.sum_type if operation == "locally connected" else types.precision
     style, frame = style_and_frame(problem.x, problem.out, slides, types, work)
     # Windows are arguments here, so one kernel serves them all.
-    rows, columns = (Window(0, 0, 1, window.mode) for window in (style.rows, style.columns))
+    rows, columns = (WindowStyle(0, 0, 1, window.mode) for window in (style.rows, style.columns))
     wide = style.wide or math.prod(problem.x.shape[2:]) >= 2**31
     height, width = problem.out.shape[2:]
     return style._replace(rows=rows, columns=columns, wide=wide), frame._replace(
@@ -43,10 +43,20 @@ def windows(step: Step, gpu: Gpu) -> Planned:
     style, frame = _described(operation, problem)
     channels = problem.out.shape.channels * style.write_parts
     blocks = ceil_div(math.prod(problem.out.shape._replace(channels=channels)), threads)
-    window = filter_of(problem.inputs, problem.rows.taps, problem.columns.taps)
-    details = channels, problem.out.is_interleaved, *problem.options.stride, window
+    arguments = kernels.WindowArguments(
+        x=0,
+        out=0,
+        table=0,
+        biases=0,
+        frame=frame,
+        channels=channels,
+        interleaved=problem.out.is_interleaved,
+        row_stride=problem.rows.stride,
+        column_stride=problem.columns.stride,
+        shape=filter_of(problem.inputs, problem.rows.taps, problem.columns.taps),
+    )
 
-    def launch(work: Work, x: int, *operands: Any) -> None:
+    def launch(work: StreamWork, x: int, *operands: Any) -> None:
         *weights, out = operands
         moved = frame
         if operation in ("max", "average"):
@@ -65,8 +75,10 @@ def windows(step: Step, gpu: Gpu) -> Planned:
             )
         else:
             kernel = kernels.move(style, operation, threads=threads)
-        first, second, *_ = *(work.read(array).address for array in weights), 0, 0
-        work.launch(kernel, blocks, kernels.Windows(x, out, first, second, moved, *details))
+        tables = [work.read(array).address for array in weights]
+        BoundKernel(gpu, kernel, blocks, arguments._replace(frame=moved))(
+            work.stream, x, out, *tables
+        )
 
     yield GpuLaunch(launch, step.operands)
 
@@ -84,13 +96,23 @@ def whole_planes(step: Step, gpu: Gpu) -> Planned:
     groups = ceil_div(count, threads // sharers)
     wanted = ceil_div(_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors, max(groups, 1))
     bands = min(_MOST_BANDS, wanted, ceil_div(area, sharers * _CELLS_PER_THREAD))
-    details = channels, count, bands, sharers, problem.x.is_interleaved, reductions.step_bits(area)
     passes = (False, True)[: 1 + reduction.has_sums]
     sweeps = [planes.sweep(style, reduction, adds, threads=threads) for adds in passes]
     conclude = planes.conclude(reduction, format_of(problem.out.dtype), threads=threads)
 
     states = Temporary((reductions.STATE_WORDS, bands, count), np.dtype(np.int64))
-    arguments = planes.Planes(0, 0, 0, frame, *details)
+    arguments = planes.PlaneArguments(
+        x=0,
+        out=0,
+        states=0,
+        frame=frame,
+        channels=channels,
+        planes=count,
+        bands=bands,
+        sharers=sharers,
+        interleaved=problem.x.is_interleaved,
+        bits=reductions.step_bits(area),
+    )
     grids = [*((sweep, groups * bands) for sweep in sweeps), (conclude, ceil_div(count, threads))]
     for kernel, blocks in grids:
         yield GpuLaunch(

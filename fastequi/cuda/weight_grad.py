@@ -7,8 +7,8 @@ from ..kernels.cuda.weight_grad import (
     CHAIN_PIXELS,
     SIDE,
     THREADS,
-    Operands,
-    WeightGrad,
+    FactorStyles,
+    WeightGradArguments,
     dot_products,
     outer_products,
 )
@@ -34,7 +34,7 @@ def weight_gradient(step: Step, gpu: Gpu) -> Planned:
     slides = pointwise(grad.shape.rows), pointwise(grad.shape.columns)
     grad_types = types._replace(reads_complex=grad.dtype.kind == "c")
     grad_style, grad_frame = style_and_frame(grad, grad, slides, grad_types, precision)
-    operands = Operands(x_style, grad_style._replace(wide=x_style.wide), problem.options.flip)
+    operands = FactorStyles(x_style, grad_style._replace(wide=x_style.wide), problem.options.flip)
 
     if outputs >= SIDE // 2:
         tall, wide = (
@@ -58,8 +58,16 @@ def weight_gradient(step: Step, gpu: Gpu) -> Planned:
         ceil_div(_WANTED_BLOCKS, blocks), _SPLIT_BYTES // (math.prod(shape) * precision.itemsize)
     )
     each = round_up(ceil_div(pixels, max(most, 1)), grain)
-    arguments = WeightGrad(
-        0, 0, 0, x_frame, grad_frame, problem.groups, outputs, problem.inputs, each
+    arguments = WeightGradArguments(
+        x=0,
+        grad=0,
+        sums=0,
+        x_frame=x_frame,
+        grad_frame=grad_frame,
+        groups=problem.groups,
+        outputs=outputs,
+        inputs=problem.inputs,
+        split_pixels=each,
     )
     splits = ceil_div(pixels, each)
     sums, adding = adding_splits(step, splits)

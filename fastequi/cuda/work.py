@@ -1,6 +1,6 @@
 """One call's work on a GPU: its arrays, its temporaries and its launches, in order on one stream.
 
-    with Work(gpu, origin.stream) as work:
+    with StreamWork(gpu, origin.stream) as work:
         target, source = work.write(y), work.read(x)   # host arrays travel, and come back
         work.launch(kernel(size, threads=128), blocks, Arguments(source.address, ...))
 
@@ -27,7 +27,7 @@ from .driver import BoundKernel, Gpu
 
 def on_host(gpu: Gpu, stream: int | None, run: Callable[..., Any], out: Any, *inputs: Any) -> None:
     """`run(out, *inputs)` on NumPy arrays, for an `out` on the GPU."""
-    with Work(gpu, stream) as work:
+    with StreamWork(gpu, stream) as work:
         result = _laid_out_like(out)
         run(result, *map(work.fetch, inputs))
         work.copy(work.read(result), work.write(out))
@@ -37,7 +37,7 @@ def on_cpu(array: Any) -> Array:
     """A NumPy array, or a copy of a `DeviceArray` with `dense_strides`."""
     if type(array) is not DeviceArray:
         return array
-    with Work(driver.gpu(array.device), array.stream) as transfer:
+    with StreamWork(driver.gpu(array.device), array.stream) as transfer:
         return transfer.fetch(array)
 
 
@@ -52,7 +52,7 @@ def _is_dense(array: Any) -> bool:
     return all(size == 1 or stride == dense for size, stride, dense in axes)
 
 
-class Work:
+class StreamWork:
     """Use it in a `with`. The host waits at the end only if a host array is to be written."""
 
     __slots__ = "_borrowed", "_buffers", "_followers", "_held", "_results", "gpu", "stream"
@@ -65,7 +65,7 @@ class Work:
         self._held: list[Any] = []  # arrays whose memory is reused as soon as they are collected
         self._results: list[tuple[DeviceArray, Array]] = []
 
-    def __enter__(self) -> "Work":
+    def __enter__(self) -> "StreamWork":
         self.gpu.__enter__()
         return self
 
@@ -180,7 +180,7 @@ class Work:
 
         geometry = axes(shape, 1), axes(source.strides, 0), axes(target.strides, 0)
         kernel = copy.copy(target.dtype.itemsize // parts, parts, threads=copy.THREADS)
-        arguments = copy.Copy(source.address, target.address, *geometry)
+        arguments = copy.CopyArguments(source.address, target.address, *geometry)
         self.launch(kernel, -(-math.prod(shape) // copy.THREADS), arguments)
 
     def fetch(self, array: Array | DeviceArray) -> Array:

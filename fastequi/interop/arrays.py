@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..cuda import driver
-from ..cuda.work import Work, on_cpu, on_host
+from ..cuda.work import StreamWork, on_cpu, on_host
 from ..problem.arrays import Array, DeviceArray
 from ..problem.dtypes import DType
 from ..problem.meaning import bare, is_chunked, libraries, may_carry, refuse_loading, refuse_meaning
@@ -223,7 +223,7 @@ def detached(x: Any, origin: Origin = NUMPY) -> Any:
     if type(x) is not DeviceArray:
         return x.copy(order="K")
     target = origin.empty(x.shape, x.dtype)
-    with Work(driver.gpu(x.device), origin.stream) as transfer:
+    with StreamWork(driver.gpu(x.device), origin.stream) as transfer:
         transfer.copy(transfer.read(x), transfer.write(target))
     return target
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..kernels.rules.axes import Axes
 from . import dtypes, geometry
 from .dtypes import DType
+from .options import layouts
 
 Array: TypeAlias = NDArray[Any]
 
@@ -29,7 +30,7 @@ class Spec(NamedTuple):
 
 
 class View(NamedTuple):
-    """An array on all four axes, whatever its rank and layout."""
+    """An array on the axes of images, channels and space, whatever its own axes and layout."""
 
     shape: Axes
     strides: Axes
@@ -124,16 +125,18 @@ def view(array: Spec, arranged: geometry.Arrangement) -> View:
     return View(shape, usual if is_usual else given, array.dtype)
 
 
-def check_out(out: Spec | None, shape: tuple[int, ...], dtype: DType, channels_last: bool) -> Spec:
+def check_out(
+    out: Spec | None, shape: tuple[int, ...], dtype: DType, channels_last: bool, rank: int = 2
+) -> Spec:
     """The result's description, which a given `out` must match.
 
-    With `channels_last`, a new result of four axes has its second as the fastest in memory.
+    With `channels_last`, a new result that has every axis has its second as the fastest in memory.
     """
     if math.prod(max(size, 1) for size in shape) * dtype.itemsize >= 2**56:
         raise too_large(shape, dtype)
-    if out is None and channels_last and len(shape) == 4:
-        arranged = geometry.arrangement(4, "NHWC")
-        return Spec(shape, dtype, arranged.contiguous_strides(Axes(*shape), dtype.itemsize))
+    if out is None and channels_last and len(shape) == rank + 2:
+        arranged = geometry.arrangement(len(shape), layouts(rank)[1], rank)
+        return Spec(shape, dtype, arranged.contiguous_strides(shape, dtype.itemsize))
     if out is None:
         return Spec(shape, dtype)
     if out.shape != shape:

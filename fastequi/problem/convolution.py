@@ -1,15 +1,16 @@
 """One immutable, validated description of a convolution. Everything downstream reads only this."""
 
+import functools
+import math
 from dataclasses import dataclass
 
 from ..kernels.rules import summation
-from ..kernels.rules.axes import Axes
 from . import dtypes, geometry
 from .arrays import Spec, View, check_out, view
 from .dtypes import DType, Types
-from .geometry import Slide
+from .geometry import Slide, cross
 from .low_rank import Ranks
-from .options import Options
+from .options import Options, spatial_letters
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Problem:
     out_shape: tuple[int, ...]  # as the caller sees it
     slides: tuple[Slide, ...]  # one for each spatial axis
     groups: int
-    shares_kernel: bool  # a 2-D weight, which filters each channel
+    shares_kernel: bool  # a bare kernel, which filters each channel
     bias_per_channel: bool
     types: Types
     options: Options
@@ -44,9 +45,9 @@ class Problem:
         """Real output channels in a group."""
         return self.out.shape.channels // self.groups * (1 + self.types.is_complex)
 
-    @property
+    @functools.cached_property
     def area(self) -> int:
-        return self.rows.taps * self.columns.taps
+        return math.prod([slide.taps for slide in self.slides])
 
     @property
     def taps(self) -> int:
@@ -55,12 +56,12 @@ class Problem:
 
     @property
     def multiply_adds(self) -> int:
-        images, _, rows, columns = self.out.shape
-        return images * self.groups * self.outputs * rows * columns * self.taps
+        images, _, *size = self.out.shape
+        return images * self.groups * self.outputs * math.prod(size) * self.taps
 
-    @property
+    @functools.cached_property
     def sum_type(self) -> DType:
-        is_large = summation.is_large(self.rows.taps, self.columns.taps)
+        is_large = summation.is_large(self.area // self.columns.taps, self.columns.taps)
         return dtypes.FLOAT64 if is_large else self.types.precision
 
     @property
@@ -73,18 +74,15 @@ class Problem:
         return not self.out.dtype == self.types.rounded == self.types.precision == self.sum_type
 
     def __str__(self) -> str:
-        def cross(*numbers: int) -> str:
-            return "x".join(map(str, numbers))
-
-        rows, columns, options = self.rows, self.columns, self.options
-        weight = self.out.shape.channels, self.x.shape.channels // self.groups
-        padding = (rows.before, rows.after), (columns.before, columns.after)
+        options, kernel = self.options, [slide.taps for slide in self.slides]
+        weight = self.out.shape.channels, self.x.shape.channels // self.groups, *kernel
+        padding = tuple((slide.before, slide.after) for slide in self.slides)
         return ", ".join(
             [
-                f"x {cross(*self.x.shape)} {self.x.dtype.name} in {options.layout or 'NCHW'}",
-                f"weight {cross(*weight, rows.taps, columns.taps)}",
-                f"stride {cross(*options.stride)}",
-                f"dilation {cross(*options.dilation)}",
+                f"x {cross(self.x.shape)} {self.x.dtype.name} in {options.layout_name}",
+                f"weight {cross(weight)}",
+                f"stride {cross(options.stride)}",
+                f"dilation {cross(options.dilation)}",
                 f"padding {padding} {'/'.join(dict.fromkeys(options.modes))}",
                 *filter(None, [options.activation]),
             ]
@@ -94,9 +92,10 @@ class Problem:
 def check_weights(weight: Spec, bias: Spec | None, options: Options) -> None:
     """Everything that can be known to be wrong before there is an input."""
     dtypes.check("weight", weight.dtype)
-    if len(weight.shape) not in (2, 4) or 0 in weight.shape:
+    if len(weight.shape) not in (options.rank, options.rank + 2) or 0 in weight.shape:
+        kernel = ", ".join(f"k{letter}" for letter in spatial_letters(options.rank))
         raise ValueError(
-            f"weight must have shape (O, C/groups, kH, kW) or (kH, kW), with no empty axis, "
+            f"weight must have shape (O, C/groups, {kernel}) or ({kernel}), with no empty axis, "
             f"got {weight.shape}"
         )
     if bias is not None:
@@ -110,7 +109,7 @@ def check_weights(weight: Spec, bias: Spec | None, options: Options) -> None:
             raise ValueError(
                 f"bias must be a scalar or one value a channel, got shape {bias.shape}"
             )
-    if len(weight.shape) == 4:
+    if len(weight.shape) > options.rank:
         if weight.shape[0] % options.groups:
             raise ValueError(
                 f"groups={options.groups} must divide the weight's {weight.shape[0]} "
@@ -137,13 +136,14 @@ def describe(
 ) -> Problem:
     """`channels_last` is `arrays.Origin`'s, and gives the strides of a result that has no `out`."""
     check_weights(weight, bias, options)
-    shares_kernel, groups = len(weight.shape) == 2, options.groups
+    rank, groups = options.rank, options.groups
+    shares_kernel = len(weight.shape) == rank
     expected = None if shares_kernel else weight.shape[1] * groups
-    arranged, image = geometry.image_axes(x.shape, options.layout, expected)
+    arranged, image = geometry.image_axes(x.shape, options.layout, expected, rank=rank)
     if shares_kernel:
         if groups not in (1, image.channels):
             raise ValueError(
-                f"a 2-D weight filters each of the {image.channels} channels separately; "
+                f"a {rank}-D weight filters each of the {image.channels} channels separately; "
                 f"leave out groups={groups}"
             )
         groups = image.channels
@@ -153,7 +153,7 @@ def describe(
         hint = "" if rest or weight.shape[0] % fitting else f"; groups={fitting} would fit"
         raise ValueError(
             f"x of shape {x.shape} has {image.channels} channels in layout "
-            f"{options.layout or 'NCHW'}, but weight of shape {weight.shape} with "
+            f"{options.layout_name}, but weight of shape {weight.shape} with "
             f"groups={groups} needs {expected}{hint}"
         )
 
@@ -164,19 +164,20 @@ def describe(
             f"activation={options.activation!r} needs a real result, not {types.result}"
         )
 
-    rows, columns = geometry.slides(image[2:], (weight.shape[-2], weight.shape[-1]), options)
+    slides = geometry.slides(image[2:], weight.shape[-rank:], options)
     channels = groups if shares_kernel else weight.shape[0]
-    result = Axes(image.images, channels, rows.outputs, columns.outputs)
-    result_axes = geometry.arrangement(max(len(x.shape), 2 if shares_kernel else 3), options.layout)
-    out = check_out(out, result_axes.pick(result), types.result, channels_last)
+    shape = image.images, channels, *(slide.outputs for slide in slides)
+    result_ndim = max(len(x.shape), rank if shares_kernel else rank + 1)
+    result = geometry.arrangement(result_ndim, options.layout, rank)
+    out = check_out(out, result.pick(shape), types.result, channels_last, rank)
     return Problem(
-        view(x, arranged),
-        view(out, result_axes),
-        out.shape,
-        (rows, columns),
-        groups,
-        shares_kernel,
-        bias is not None and bias.shape != (),
-        types,
-        options,
+        x=view(x, arranged),
+        out=view(out, result),
+        out_shape=out.shape,
+        slides=slides,
+        groups=groups,
+        shares_kernel=shares_kernel,
+        bias_per_channel=bias is not None and bias.shape != (),
+        types=types,
+        options=options,
     )

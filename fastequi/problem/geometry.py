@@ -1,10 +1,12 @@
 """Shapes: which axis of an array is which, and where a window goes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import collections
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from ..kernels.rules.axes import Axes
-from .options import Layout, Options, Pair
+from .options import Layout, Options, layouts, spatial_letters
 
 _PHOTO_CHANNELS = 16
 
@@ -17,46 +19,77 @@ def round_up(a: int, multiple: int) -> int:
     return a + -a % multiple
 
 
+def cross(numbers: Iterable[int]) -> str:
+    return "x".join(map(str, numbers))
+
+
+def axes(values: Iterable[int]) -> Axes:
+    """A number for the images, for the channels, and for each spatial axis, by name."""
+    values = tuple(values)
+    return (Axes if len(values) == 4 else _axes_of(len(values) - 2))._make(values)
+
+
+@functools.cache
+def _axes_of(rank: int) -> Any:
+    spatial = [*(f"depth{axis}" for axis in range(rank - 2)), "rows", "columns"][-rank:]
+    return collections.namedtuple("Axes", ["images", "channels", *spatial])
+
+
 class Arrangement(NamedTuple):
-    """The axes that an array has, as indices into (images, channels, rows, columns)."""
+    """The axes that an array has, as indices into the images, channels and spatial axes."""
 
     order: tuple[int, ...]
+    rank: int  # of space
 
     def spread(self, values: Sequence[int], missing: int) -> Axes:
-        """An array's shape or strides, on all four axes."""
+        """An array's shape or strides, on every axis."""
         given = dict(zip(self.order, values, strict=True))
-        return Axes(*(given.get(axis, missing) for axis in range(4)))
+        return axes([given.get(axis, missing) for axis in range(2 + self.rank)])
 
     def pick(self, values: Sequence[int]) -> tuple[int, ...]:
         return tuple(values[axis] for axis in self.order)
 
-    def contiguous_strides(self, shape: Axes, itemsize: int) -> Axes:
-        strides = [0] * 4
+    def contiguous_strides(self, shape: Sequence[int], itemsize: int) -> Axes:
+        strides = [0] * len(shape)
         for axis in reversed(self.order):
             strides[axis] = itemsize
             itemsize *= max(shape[axis], 1)
-        return Axes(*strides)
+        return axes(strides)
 
 
-def arrangement(rank: int, layout: Layout | None) -> Arrangement:
-    order = (0, 2, 3, 1) if layout == "NHWC" else (0, 1, 2, 3)
-    return Arrangement((2, 3) if rank == 2 else order[4 - rank :])
+def has_channels_last(layout: Layout | None) -> bool:
+    return layout is not None and layout.endswith("C")
+
+
+@functools.cache
+def arrangement(ndim: int, layout: Layout | None, rank: int = 2) -> Arrangement:
+    """An array may lack the images' axis, and then the channels' too."""
+    spatial = tuple(range(2, 2 + rank))
+    order = (0, *spatial, 1) if has_channels_last(layout) else (0, 1, *spatial)
+    return Arrangement(spatial if ndim == rank else order[-ndim:], rank)
 
 
 def image_axes(
-    shape: Sequence[int], layout: Layout | None, channels: int | None = None, name: str = "x"
+    shape: Sequence[int],
+    layout: Layout | None,
+    channels: int | None = None,
+    name: str = "x",
+    rank: int = 2,
 ) -> tuple[Arrangement, Axes]:
-    """Read the shape of `x`. `channels` is the count that a 4-D weight expects."""
-    if not 2 <= len(shape) <= 4:
-        axes = "(N, H, W, C), (H, W, C)" if layout == "NHWC" else "(N, C, H, W), (C, H, W)"
-        raise ValueError(f"{name} must have shape {axes} or (H, W), got {shape}")
-    arranged = arrangement(len(shape), layout)
+    """Read the shape of `x`. `channels` is the count that the weight expects, if it has one."""
+    if not rank <= len(shape) <= rank + 2:
+        letters = layout or layouts(rank)[0]
+        forms = [f"({', '.join(form)})" for form in (letters, letters[1:], spatial_letters(rank))]
+        raise ValueError(
+            f"{name} must have shape {forms[0]}, {forms[1]} or {forms[2]}, got {shape}"
+        )
+    arranged = arrangement(len(shape), layout, rank)
     image = arranged.spread(shape, 1)
     if min(image[1:]) < 1:
         raise ValueError(
             f"{name} must have at least one channel, row and column, got shape {shape}"
         )
-    if layout is None and image.channels != channels and looks_like_a_photo(shape):
+    if rank == 2 and layout is None and image.channels != channels and looks_like_a_photo(shape):
         expected = "" if channels is None else f" (weight expects {channels} channels)"
         raise ValueError(
             f"{name} of shape {shape} looks like a photo with its channels last{expected}; "
@@ -94,16 +127,17 @@ class Slide(NamedTuple):
         return (self.padded - self.span) // self.stride + 1
 
 
-def slides(size: Pair, kernel: Pair, options: Options) -> tuple[Slide, Slide]:
-    """The window's motion along the rows and along the columns."""
-    rows, columns = (slide(size[axis], kernel[axis], options, axis) for axis in (0, 1))
-    if rows.outputs < 1 or columns.outputs < 1:
-        dilated = "" if options.dilation == (1, 1) else f" with dilation {options.dilation}"
+def slides(size: Sequence[int], kernel: Sequence[int], options: Options) -> tuple[Slide, ...]:
+    """The window's motion along each spatial axis."""
+    found = tuple(slide(size[axis], kernel[axis], options, axis) for axis in range(options.rank))
+    if any(each.outputs < 1 for each in found):
+        dilated = "" if max(options.dilation) == 1 else f" with dilation {options.dilation}"
         raise ValueError(
-            f"the kernel spans {rows.span}x{columns.span}{dilated}, which is larger than the "
-            f"padded input, {rows.padded}x{columns.padded}; use a smaller kernel or more padding"
+            f"the kernel spans {cross(each.span for each in found)}{dilated}, which is larger than "
+            f"the padded input, {cross(each.padded for each in found)}; use a smaller kernel or "
+            "more padding"
         )
-    return rows, columns
+    return found
 
 
 def slide(size: int, taps: int, options: Options, axis: int) -> Slide:

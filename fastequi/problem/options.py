@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,7 +17,8 @@ PairLike: TypeAlias = int | np.integer[Any] | Sequence[int]
 PaddingLike: TypeAlias = PairLike | Sequence[int | Sequence[int]] | str | None
 ModeLike: TypeAlias = str | Sequence[str]
 ActivationLike: TypeAlias = str | tuple[str, float] | None
-Layout: TypeAlias = Literal["NCHW", "NHWC"]
+Sizes: TypeAlias = tuple[int, ...]  # one for each spatial axis
+Layout: TypeAlias = str
 
 MODES = ("zeros", "constant", "circular", "reflect", "symmetric", "replicate")
 _MODE_ALIASES = {
@@ -32,11 +33,11 @@ _LARGEST = 2**40  # keeps every index well inside 64 bits
 
 
 class Options(NamedTuple):
-    stride: Pair
-    padding: str | tuple[Pair, Pair]
-    dilation: Pair
+    stride: Sizes
+    padding: str | tuple[Pair, ...]
+    dilation: Sizes
     groups: int
-    modes: tuple[str, str]
+    modes: tuple[str, ...]
     fill: complex
     activation: str | None
     slope: float
@@ -45,6 +46,15 @@ class Options(NamedTuple):
     dtype: np.dtype[Any] | None
     exact: bool
     device: str | None
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.stride)
+
+    @property
+    def layout_name(self) -> Layout:
+        return self.layout or layouts(self.rank)[0]
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of `parse_options` that give these, in its order."""
@@ -72,17 +82,18 @@ def parse_options(
     dtype: DTypeLike | None = None,
     exact: bool = True,
     device: str | None = None,
+    rank: int = 2,
 ) -> Options:
-    modes = _modes(padding_mode)
+    modes = _modes(padding_mode, rank)
     return Options(
-        pair("stride", stride),
+        sizes("stride", stride, rank),
         _padding(padding, modes),
-        pair("dilation", dilation),
+        sizes("dilation", dilation, rank),
         integer("groups", groups, 1),
         modes,
         _fill(fill, modes),
         *_activation(activation),
-        None if layout is None else one_of("layout", layout, ("NCHW", "NHWC")),
+        None if layout is None else one_of("layout", layout, layouts(rank)),
         _flag("flip", flip),
         None if dtype is None else dtypes.requested(dtype),
         _flag("exact", exact),
@@ -117,20 +128,34 @@ def integers(name: str, value: Any) -> Any:
     return integer(name, value, 0)
 
 
-def _two(name: str, value: Any) -> tuple[Any, Any]:
-    """One value for both axes, or one each."""
+def spatial_letters(rank: int) -> str:
+    return "L" if rank == 1 else "HW".rjust(rank, "D")
+
+
+def layouts(rank: int) -> tuple[Layout, Layout]:
+    """With the channels first, and last."""
+    return f"NC{spatial_letters(rank)}", f"N{spatial_letters(rank)}C"
+
+
+def _each(name: str, value: Any, count: int) -> tuple[Any, ...]:
+    """One value for all axes, or one for each."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if not isinstance(value, tuple | list):
-        return value, value
-    if len(value) != 2:
-        raise ValueError(f"{name} must be one value or a pair, got {value!r}")
-    return value[0], value[1]
+        return (value,) * count
+    if len(value) != count:
+        several = "a pair" if count == 2 else f"a tuple of {count}"
+        raise ValueError(f"{name} must be one value or {several}, got {value!r}")
+    return tuple(value)
+
+
+def sizes(name: str, value: Any, rank: int, least: int = 1) -> Sizes:
+    return tuple([integer(name, item, least) for item in _each(name, value, rank)])
 
 
 def pair(name: str, value: Any, least: int = 1) -> Pair:
-    first, second = _two(name, value)
-    return integer(name, first, least), integer(name, second, least)
+    first, second = sizes(name, value, 2, least)
+    return first, second
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> Any:
@@ -146,21 +171,18 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _modes(value: Any) -> tuple[str, str]:
-    rows, columns = (
-        one_of("padding_mode", mode, (*MODES, *_MODE_ALIASES))
-        for mode in _two("padding_mode", value)
-    )
-    return _MODE_ALIASES.get(rows, rows), _MODE_ALIASES.get(columns, columns)
+def _modes(value: Any, rank: int) -> tuple[str, ...]:
+    names = (*MODES, *_MODE_ALIASES)
+    modes = (one_of("padding_mode", mode, names) for mode in _each("padding_mode", value, rank))
+    return tuple(_MODE_ALIASES.get(mode, mode) for mode in modes)
 
 
-def _padding(value: Any, modes: tuple[str, str]) -> str | tuple[Pair, Pair]:
+def _padding(value: Any, modes: tuple[str, ...]) -> str | tuple[Pair, ...]:
     if value is None:
-        return "valid" if modes == ("zeros", "zeros") else "same"
+        return "valid" if set(modes) == {"zeros"} else "same"
     if isinstance(value, str):
         return str(one_of("padding", value, _NAMED_PADDINGS))
-    rows, columns = _two("padding", value)
-    return pair("padding", rows, 0), pair("padding", columns, 0)
+    return tuple(pair("padding", sides, 0) for sides in _each("padding", value, len(modes)))
 
 
 def _number(name: str, value: Any, kinds: str) -> Any:
@@ -176,7 +198,7 @@ def _number(name: str, value: Any, kinds: str) -> Any:
     return complex(array) if array.dtype.kind == "c" else float(array)
 
 
-def _fill(value: Any, modes: tuple[str, str]) -> complex:
+def _fill(value: Any, modes: tuple[str, ...]) -> complex:
     fill = _number("fill", value, "biufc")
     if "constant" in modes:
         return fill

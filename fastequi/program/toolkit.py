@@ -16,7 +16,7 @@ from ..problem import dtypes, geometry
 from ..problem.arrays import Array, Spec, View, check_out, view
 from ..problem.convolution import Problem, describe
 from ..problem.dtypes import FLOAT32, DType, Types
-from ..problem.options import Options, Pair, pair, parse_options
+from ..problem.options import Options, Pair, Sizes, pair, parse_options
 from ..problem.weights import real_bias, real_weight
 from .steps import Call, Operand, Prepared, Program, one_step
 
@@ -136,7 +136,7 @@ def _sampling(operation: str, call: Call, problem: Problem) -> Program:
     return _with_prepared(one_step(operation, call, problem), prepare)
 
 
-def checked_phases(images: int, stride: Pair, phase: Array) -> Array:
+def checked_phases(images: int, stride: Sizes, phase: Array) -> Array:
     """A fresh, contiguous (images, 2) array."""
     pairs = phase if phase.ndim == 2 else phase[None]
     for row, column in pairs.tolist():  # for a usual batch, far quicker than NumPy

@@ -113,7 +113,7 @@ def _check(module: Any, rules: Rules, scanned: set[Any]) -> None:
         raise rules.refusal(f"no rule covers the stride of {type(module).__name__}")
     if isinstance(module, torch.fx.GraphModule) and rules.is_whole:
         raise rules.refusal("a GraphModule rewrites its own forward; put it in an nn.Sequential")
-    if not isinstance(vars(module).get("forward", module.train), MethodType):
+    if "forward" in vars(module) and not isinstance(module.forward, MethodType):
         raise rules.refusal("its forward was replaced on the instance; do that after converting")
     for function in _scripted_functions(module, scanned):
         for line in str(function.inlined_graph).splitlines():

@@ -49,7 +49,7 @@ class _Layer(Converted):
 
 
 @constant
-def _modes(padding_mode: Any) -> tuple[str, str]:
+def _modes(padding_mode: Any) -> tuple[str, ...]:
     return parse_options(padding_mode=padding_mode).modes
 
 
@@ -91,7 +91,9 @@ class Conv2d(_Convolution, nn.Conv2d):
         fill: complex = 0,
         exact: bool = True,
     ) -> None:
-        options = parse_options(stride, padding, dilation, groups, padding_mode, fill, exact=exact)
+        options: Any = parse_options(
+            stride, padding, dilation, groups, padding_mode, fill, exact=exact
+        )
         super().__init__(
             in_channels, out_channels, pair("kernel_size", kernel_size), options.stride, 0,
             options.dilation, options.groups, bias, "zeros", device, dtype,

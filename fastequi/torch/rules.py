@@ -11,7 +11,7 @@ _NO_RULE = "and no rule covers it. Rewrite it with 2-D layers, or convert only t
 class Rules:
     """A converted module stores these fields in a dict, and older pickles hold the class."""
 
-    modes: tuple[str, str] | None = None  # None keeps each layer's own
+    modes: tuple[str, ...] | None = None  # None keeps each layer's own
     downsample: str | None = None
     name: str = ""  # of the layer, in its model
     model: str = ""  # the name of the model's class

@@ -13,7 +13,7 @@ A body is traced once and runs in every thread of a one-dimensional block:
             address = arguments.x + i * size
             store(address, load(address, FLOATS[size]) * 2)
 
-    scale(4, threads=128)         # a `Kernel`, for `fastequi.cuda.work.Work.launch`
+    scale(4, threads=128)         # a `Kernel`, for `fastequi.cuda.work.StreamWork.launch`
 
 Arithmetic rounds as written, as on the CPU: nothing is fused but `fma`.
 """

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from ..ir.layout import Address
 from ..ir.trace import Value, when
 from ..rules.axes import Axes
 from .block import load, split, store, thread_index, traced_kernel, widen
@@ -11,15 +12,15 @@ from .block import load, split, store, thread_index, traced_kernel, widen
 THREADS = 256
 
 
-class Copy(NamedTuple):
-    source: int
-    target: int
+class CopyArguments(NamedTuple):
+    source: Address
+    target: Address
     shape: Axes
     source_strides: Axes
     target_strides: Axes
 
 
-@traced_kernel(Copy)
+@traced_kernel(CopyArguments)
 def copy(arguments: Any, block: Value, size: int, parts: int) -> None:
     """One element to a thread: `parts` words of `size` bytes."""
     indices = split(block * THREADS + widen(thread_index()), *arguments.shape[:0:-1])[::-1]

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ..ir.layout import Address
 from ..ir.trace import FLOATS, Value, when
 from ..rules.folding import Addition
 from .block import load, split, store, thread_index, traced_kernel, widen
@@ -9,15 +10,15 @@ from .block import load, split, store, thread_index, traced_kernel, widen
 THREADS = 256
 
 
-class Fold(NamedTuple):
-    source: int
-    target: int
+class FoldArguments(NamedTuple):
+    source: Address
+    target: Address
     addition: Addition
     images: int
     channels: int
 
 
-@traced_kernel(Fold)
+@traced_kernel(FoldArguments)
 def fold(arguments: Any, block: Value, size: int) -> None:
     add, number = arguments.addition, block * THREADS + widen(thread_index())
     cell, channel, image = split(number, add.cells, arguments.channels)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..ir.trace import Cell, Value, constant, loop, minimum, size_of, when
 from .block import VECTOR_BYTES, Shared, barrier, load, narrow, split, thread_index, traced_kernel
 from .images import Images, Style
-from .sums import Convolution, Stages, Sums, Taps, tiles, weight_address
+from .sums import ConvolutionArguments, Sums, TapBox, TapStages, tiles, weight_address
 
 # A warp is 8 threads along the pixels and 4 along the channels, so each 16-byte load from shared
 # memory brings at most 128 different bytes. Two warps lie side by side along the channels.
@@ -18,10 +18,10 @@ PIXEL_LANES, CHANNEL_LANES, CHANNEL_WARPS = 8, 4, 2
 THREAD_PIXELS = CHANNEL_LANES * CHANNEL_WARPS  # which makes as many threads as pixels
 
 
-class Tile(NamedTuple):
+class GemmShape(NamedTuple):
     pixels: int  # in a block, and its threads: a multiple of 64
     thread_outputs: int
-    stages: Stages  # no box may straddle the end of a partial sum
+    stages: TapStages  # no box may straddle the end of a partial sum
 
     @property
     def outputs(self) -> int:
@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
 
 class _Block:
-    def __init__(self, arguments: Any, block: Value, style: Style, tile: Tile) -> None:
+    def __init__(self, arguments: Any, block: Value, style: Style, tile: GemmShape) -> None:
         self.arguments, self.style, self.tile = arguments, style, tile
         self.images = images = Images(arguments.x, arguments.out, arguments.frame, style)
         self.lanes, depth = VECTOR_BYTES // size_of(images.real), tile.stages.box.count
@@ -61,7 +61,7 @@ class _Block:
         frame, number = self.arguments.frame, self.first_pixel + self.images.index(pixel)
         return split(number, frame.columns.outputs, frame.rows.outputs)
 
-    def sources(self, column: Value, row: Value, start: Taps) -> tuple[list[Value], list[Value]]:
+    def sources(self, column: Value, row: Value, start: TapBox) -> tuple[list[Value], list[Value]]:
         """The columns and the rows of x that a pixel reads in a stage."""
         images, style, box = self.images, self.style, self.tile.stages.box
         left = column * style.columns.stride + start.columns * style.columns.dilation
@@ -72,7 +72,7 @@ class _Block:
         )
 
     def gather_x(
-        self, image: Value, columns: list[Value], rows: list[Value], start: Taps
+        self, image: Value, columns: list[Value], rows: list[Value], start: TapBox
     ) -> list[Cell]:
         """Taps past the end of the sum are zeros here and in the weights, and so add nothing."""
         stages = self.tile.stages
@@ -93,7 +93,7 @@ class _Block:
         taps = range(0, tile.stages.box.count, tile.pixels // across)
         return [(tap + more, vector * self.lanes) for more in taps]
 
-    def gather_weights(self, start: Taps) -> list[Cell]:
+    def gather_weights(self, start: TapBox) -> list[Cell]:
         images, stages, vectors = self.images, self.tile.stages, []
         for tap, output in self.weight_vectors():
             tap, output = images.index(tap), self.first_output + images.index(output)
@@ -150,8 +150,8 @@ class _Block:
                 images.finish(image, channel, row, column, total, wanted)
 
 
-@traced_kernel(Convolution)
-def implicit_gemm(arguments: Any, number: Value, style: Style, tile: Tile) -> None:
+@traced_kernel(ConvolutionArguments)
+def implicit_gemm(arguments: Any, number: Value, style: Style, tile: GemmShape) -> None:
     block, stages = _Block(arguments, number, style, tile), tile.stages
     index = block.images.index
     sums = Sums(THREAD_PIXELS, tile.thread_outputs, block.images.real, stages)
@@ -169,7 +169,7 @@ def implicit_gemm(arguments: Any, number: Value, style: Style, tile: Tile) -> No
         with when(stage > 0):
             block.multiply(half ^ 1, sums)
             start = stages.start(stage - 1)
-            sums.reach(Taps(*(at + size for at, size in zip(start, stages.box, strict=True))))
+            sums.reach(TapBox(*(at + size for at, size in zip(start, stages.box, strict=True))))
         with when(gathers):
             block.publish(half, xs, weights)
             barrier()

@@ -23,7 +23,7 @@ from .block import (
     traced_kernel,
 )
 from .images import Images, Style
-from .sums import Convolution, Stages, Sums, Taps, tiles, weight_address
+from .sums import ConvolutionArguments, Sums, TapBox, TapStages, tiles, weight_address
 
 _LOADS_IN_FLIGHT = 24  # for each thread, each in a register
 _LINE_SETUP = 4  # what starting on a line costs, in loads
@@ -41,11 +41,11 @@ class Seats(NamedTuple):
     groups: Any
 
 
-class Tile(NamedTuple):
+class HaloShape(NamedTuple):
     seats: Seats
     thread_rows: int
     thread_outputs: int
-    stages: Stages
+    stages: TapStages
     reads_interleaved: bool  # whether neighbouring threads take channels, not columns
     writes_interleaved: bool
 
@@ -70,7 +70,7 @@ class Layout(NamedTuple):
         return self.planes * self.plane_pitch + self.weight_cells
 
 
-def tight_layout(style: Style, tile: Tile, size: int) -> Layout:
+def tight_layout(style: Style, tile: HaloShape, size: int) -> Layout:
     seats, box, lanes = tile.seats, tile.stages.box, VECTOR_BYTES // size
     rows = (seats.strips * tile.thread_rows - 1) * style.rows.stride
     rows += (box.rows - 1) * style.rows.dilation + 1
@@ -81,21 +81,21 @@ def tight_layout(style: Style, tile: Tile, size: int) -> Layout:
     return Layout(seats.groups * box.channels, rows, columns, columns, rows * columns, run, weights)
 
 
-def _seat(thread: Any, tile: Tile, digits: Callable[..., Sequence[Any]]) -> Seats:
+def _seat(thread: Any, tile: HaloShape, digits: Callable[..., Sequence[Any]]) -> Seats:
     """Neighbouring threads write neighbouring outputs."""
     order = (2, 3, 0, 1) if tile.writes_interleaved else (0, 1, 2, 3)
     found = dict(zip(order, digits(thread, *(tile.seats[axis] for axis in order)), strict=False))
     return Seats(*(found[axis] for axis in range(4)))
 
 
-def _window(seat: Seats, style: Style, tile: Tile, layout: Layout) -> Any:
+def _window(seat: Seats, style: Style, tile: HaloShape, layout: Layout) -> Any:
     """The first cell that a thread reads."""
     plane = seat.groups * (tile.stages.box.channels * layout.plane_pitch)
     row = seat.strips * (tile.thread_rows * style.rows.stride * layout.row_pitch)
     return plane + row + seat.columns * style.columns.stride
 
 
-def _line_place(position: Any, tile: Tile, layout: Layout, digits: Callable[..., Any]) -> Any:
+def _line_place(position: Any, tile: HaloShape, layout: Layout, digits: Callable[..., Any]) -> Any:
     """The plane and the column of a position along one row of every plane, in x's order."""
     if tile.reads_interleaved:
         return digits(position, layout.planes)
@@ -106,7 +106,7 @@ def _digits(index: int, *sizes: int) -> list[int]:
     return [index % sizes[0], *_digits(index // sizes[0], *sizes[1:])] if sizes else [index]
 
 
-def spread_layout(style: Style, tile: Tile, size: int) -> Layout:
+def spread_layout(style: Style, tile: HaloShape, size: int) -> Layout:
     """The layout whose pitches give a warp the fewest bank conflicts."""
     tight, banks = tight_layout(style, tile, size), _BANK_BYTES // size
     seats = [_seat(thread, tile, _digits) for thread in range(banks)]
@@ -132,7 +132,7 @@ def spread_layout(style: Style, tile: Tile, size: int) -> Layout:
     )
 
 
-def most_shared_bytes(style: Style, tile: Tile, size: int) -> int:
+def most_shared_bytes(style: Style, tile: HaloShape, size: int) -> int:
     """What a block takes at most, whichever pitches are chosen."""
     tight = tight_layout(style, tile, size)
     slack = tight.planes * (tight.rows * _ROW_SLACK + WARP)
@@ -165,7 +165,7 @@ def _turns(length: int, lines: int, threads: int) -> Iterator[tuple[Value, list[
 
 
 class _Block:
-    def __init__(self, arguments: Any, block: Value, style: Style, tile: Tile) -> None:
+    def __init__(self, arguments: Any, block: Value, style: Style, tile: HaloShape) -> None:
         self.arguments, self.style, self.tile = arguments, style, tile
         self.images = images = Images(arguments.x, arguments.out, arguments.frame, style)
         self.layout = layout = spread_layout(style, tile, size_of(images.real))
@@ -186,7 +186,7 @@ class _Block:
         *digits, self.image = split(images.index(block), *counts)
         self.first = Seats(*(digits[order.index(axis)] * sizes[axis] for axis in range(4)))
 
-    def list_rows(self, start: Taps) -> None:
+    def list_rows(self, start: TapBox) -> None:
         rows, index = self.style.rows, self.images.index
         top = self.first.strips * rows.stride + start.rows * rows.dilation
         layout, threads = self.layout, self.tile.threads
@@ -194,7 +194,7 @@ class _Block:
         for row in loop(thread_index(), -(-layout.rows // chunk) * chunk, threads):
             self.source_rows.store(row, self.images.row(top + index(row)))
 
-    def stage_x(self, start: Taps) -> None:
+    def stage_x(self, start: TapBox) -> None:
         images, tile, layout, columns = self.images, self.tile, self.layout, self.style.columns
         whole, box, index = tile.stages.whole, tile.stages.box, images.index
         left = self.first.columns * columns.stride + start.columns * columns.dilation
@@ -214,7 +214,7 @@ class _Block:
                 with when((row < layout.rows) | (line < (layout.rows % len(rows) or len(rows)))):
                     self.cells.store(first + row * layout.row_pitch, cell.value)
 
-    def stage_weights(self, start: Taps) -> None:
+    def stage_weights(self, start: TapBox) -> None:
         images, tile, run = self.images, self.tile, self.layout.run
         seats, stages, box, index = tile.seats, tile.stages, tile.stages.box, images.index
         extent, teams = stages.extent(start), seats.groups * seats.teams
@@ -256,7 +256,7 @@ class _Block:
                     vector, lane = divmod(u * tile.thread_outputs + member, lanes)
                     sums.add(row, member, cell, weights(vector)[lane])
 
-    def slide(self, start: Taps, sums: Sums) -> None:
+    def slide(self, start: TapBox, sums: Sums) -> None:
         tile, index = self.tile, self.images.index
         whole, box, extent = *tile.stages, tile.stages.extent(start)
         size = box.columns * box.rows * tile.thread_rows * tile.thread_outputs
@@ -267,7 +267,7 @@ class _Block:
                     with when(index(extent.rows).equals(depth)):
                         self.add_column(sums, channel, column, depth)
                 done = index(channel) + 1, index(column) + 1, box.rows
-                sums.reach(Taps(*(at + more for at, more in zip(start, done, strict=True))))
+                sums.reach(TapBox(*(at + more for at, more in zip(start, done, strict=True))))
 
     def finish(self, sums: Sums) -> None:
         images, tile, whole, first = self.images, self.tile, self.whole, self.first
@@ -284,8 +284,8 @@ class _Block:
                     images.finish(*at, sums.result(row, member, bias), top + row < whole.strips)
 
 
-@traced_kernel(Convolution)
-def halo_tile(arguments: Any, number: Value, style: Style, tile: Tile) -> None:
+@traced_kernel(ConvolutionArguments)
+def halo_tile(arguments: Any, number: Value, style: Style, tile: HaloShape) -> None:
     block = _Block(arguments, number, style, tile)
     sums = Sums(tile.thread_rows, tile.thread_outputs, block.images.real, tile.stages)
     for stage in loop(block.images.index(0), tile.stages.steps.count):

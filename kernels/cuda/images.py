@@ -11,7 +11,7 @@ from .block import displaced, from_bits, load, resized, split, store, widen
 from .plain import traced
 
 
-class Window(NamedTuple):
+class WindowStyle(NamedTuple):
     """What is known of an axis at compile time."""
 
     taps: int
@@ -23,8 +23,8 @@ class Window(NamedTuple):
 class Style(NamedTuple):
     """What is known of both images at compile time. It never depends on their size, but `wide`."""
 
-    rows: Window
-    columns: Window
+    rows: WindowStyle
+    columns: WindowStyle
     reads: tuple[str, ...]  # formats: x's, the precision, the sum's
     read_parts: int  # 2 if real channels pair up as complex ones
     x_is_complex: bool  # if not, a complex fill has made it so
@@ -90,7 +90,7 @@ class Images:
     def column(self, position: Value) -> Value:
         return self._source(position, self._frame.columns, self._style.columns)
 
-    def _source(self, position: Value, edge: Any, window: Window) -> Value:
+    def _source(self, position: Value, edge: Any, window: WindowStyle) -> Value:
         position, size = position - self.index(edge.before), self.index(edge.size)
         return self.index(traced(source_index, position, size, window.mode))
 

@@ -6,6 +6,7 @@ each real output channel; a group's columns may be followed by zeros.
 
 from typing import Any, NamedTuple
 
+from ..ir.layout import Address
 from ..ir.trace import Cell, Value, constant, select, size_of, when
 from ..rules.axes import Axes
 from ..rules.formats import convert, stored_type
@@ -20,10 +21,10 @@ class Matrix(NamedTuple):
     group_columns: int  # those and their zeros
 
 
-class Pack(NamedTuple):
-    weight: int
-    bias: int
-    packed: int
+class PackArguments(NamedTuple):
+    weight: Address
+    bias: Address
+    packed: Address
     weight_strides: Axes  # of outputs, inputs, rows and columns; negative ones turn the kernel
     bias_stride: int
     matrix: Matrix
@@ -45,7 +46,7 @@ def _part(address: Value, stored: Stored, part: Value, forms: tuple[str, str]) -
     return value if stored.is_complex else select(part.equals(0), value, 0)
 
 
-@traced_kernel(Pack)
+@traced_kernel(PackArguments)
 def pack(
     arguments: Any,
     block: Value,

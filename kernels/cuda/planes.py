@@ -7,6 +7,7 @@ A block takes a band of some planes, and leaves its part of their state in an ar
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..ir.layout import Address
 from ..ir.trace import I64, Cell, Value, constant, loop, maximum, select, when
 from ..rules.formats import convert, float_format
 from ..rules.reductions import PEAKS, SUMS, Reduction, lowest
@@ -16,10 +17,10 @@ from .images import Frame, Images, Style
 THREADS = 256
 
 
-class Planes(NamedTuple):
-    x: int
-    out: int  # contiguous
-    states: int
+class PlaneArguments(NamedTuple):
+    x: Address
+    out: Address  # contiguous
+    states: Address
     frame: Frame
     channels: int  # real ones
     planes: int
@@ -50,7 +51,7 @@ def _words(reduction: Reduction, adds: bool) -> Sequence[int]:
     return SUMS if adds else PEAKS[: 1 + reduction.has_sums]
 
 
-@traced_kernel(Planes)
+@traced_kernel(PlaneArguments)
 def sweep(job: Any, block: Value, style: Style, reduction: Reduction, adds: bool) -> None:
     """The first pass over the cells, or with `adds` the second."""
     images, words = Images(job.x, job.out, job.frame, style), _words(reduction, adds)
@@ -87,7 +88,7 @@ def sweep(job: Any, block: Value, style: Style, reduction: Reduction, adds: bool
             store(_slot(job, word, band, plane), total.value)
 
 
-@traced_kernel(Planes)
+@traced_kernel(PlaneArguments)
 def conclude(job: Any, block: Value, reduction: Reduction, form: str) -> None:
     plane = block * THREADS + widen(thread_index())
     with when(plane < job.planes):

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from ..ir.layout import Address
 from ..ir.trace import Cell, Operand, Value, constant, fma, minimum, size_of, when
 from ..rules import summation
 from .block import displaced, resized, split
@@ -11,17 +12,17 @@ from .images import Frame
 from .pack import Matrix
 
 
-class Convolution(NamedTuple):
+class ConvolutionArguments(NamedTuple):
     """The arguments of both kernels."""
 
-    x: int
-    weights: int  # from `pack`
-    out: int
+    x: Address
+    weights: Address  # from `pack`
+    out: Address
     frame: Frame
     matrix: Matrix
 
 
-class Taps(NamedTuple):
+class TapBox(NamedTuple):
     """A number for each axis of the sum, slowest first."""
 
     channels: Any
@@ -33,19 +34,19 @@ class Taps(NamedTuple):
         return self.channels * self.columns * self.rows
 
 
-class Stages(NamedTuple):
+class TapStages(NamedTuple):
     """A sum cut into the boxes that pass through shared memory.
 
     A box is several whole channels, some whole columns of one channel, or part of one column. So
     its taps are consecutive in the order of summation.
     """
 
-    whole: Taps
-    box: Taps
+    whole: TapBox
+    box: TapBox
 
     @property
-    def steps(self) -> Taps:
-        return Taps(*(-(-total // size) for total, size in zip(*self, strict=True)))
+    def steps(self) -> TapBox:
+        return TapBox(*(-(-total // size) for total, size in zip(*self, strict=True)))
 
     @property
     def partial(self) -> summation.Partial:
@@ -56,21 +57,21 @@ class Stages(NamedTuple):
         partial = self.partial
         return bool(partial.channels < self.whole.channels or partial.columns < self.whole.columns)
 
-    def start(self, stage: Value) -> Taps:
+    def start(self, stage: Value) -> TapBox:
         digits = split(stage, *self.steps[::-1])[2::-1]
-        return Taps(*(digit * size for digit, size in zip(digits, self.box, strict=True)))
+        return TapBox(*(digit * size for digit, size in zip(digits, self.box, strict=True)))
 
-    def extent(self, start: Taps) -> Taps:
+    def extent(self, start: TapBox) -> TapBox:
         """The box's size, less what is past the end. Sizes that never vary are Python's ints."""
         axes = zip(start, *self, strict=True)
-        return Taps(
+        return TapBox(
             *(minimum(total - at, size) if total % size else size for at, total, size in axes)
         )
 
-    def tap(self, at: Taps) -> Value:
+    def tap(self, at: TapBox) -> Value:
         return (at.channels * self.whole.columns + at.columns) * self.whole.rows + at.rows
 
-    def ends_partial(self, end: Taps) -> Value:
+    def ends_partial(self, end: TapBox) -> Value:
         """Whether a partial sum ends with the tap just before these indices."""
         whole, partial = self.whole, self.partial
         ends = (end.columns >= whole.columns) & split(end.channels, partial.channels)[0].equals(0)
@@ -82,7 +83,7 @@ class Stages(NamedTuple):
 class Sums:
     """A thread's outputs in registers: the chain of each one's partial sum, and its total."""
 
-    def __init__(self, pixels: int, outputs: int, real: ir.Type, stages: Stages) -> None:
+    def __init__(self, pixels: int, outputs: int, real: ir.Type, stages: TapStages) -> None:
         self._zero, self._stages = constant(0, real), stages
         cells = [(pixel, output) for pixel in range(pixels) for output in range(outputs)]
         self._chains = {cell: Cell(self._zero) for cell in cells}
@@ -92,7 +93,7 @@ class Sums:
         chain = self._chains[pixel, output]
         chain.value = fma(x, weight, chain.value)
 
-    def reach(self, end: Taps) -> None:
+    def reach(self, end: TapBox) -> None:
         """Start new chains if a partial sum ends just before `end`."""
         if self._totals:
             with when(self._stages.ends_partial(end)):

@@ -5,6 +5,7 @@ There are no atomic additions, so every run gives the same bits.
 
 from typing import Any, NamedTuple
 
+from ..ir.layout import Address
 from ..ir.trace import Cell, Value, constant, fma, loop, minimum, size_of, when
 from .block import VECTOR_BYTES, Shared, barrier, split, store, thread_index, traced_kernel, widen
 from .images import Fetched, Frame, Images, Style
@@ -15,10 +16,10 @@ SIDE = 16  # threads along each side of an outer product's tile, and pixels in o
 CHAIN_PIXELS = 128  # in one partial sum
 
 
-class WeightGrad(NamedTuple):
-    x: int
-    grad: int
-    sums: int
+class WeightGradArguments(NamedTuple):
+    x: Address
+    grad: Address
+    sums: Address
     x_frame: Frame
     grad_frame: Frame
     groups: int
@@ -27,7 +28,7 @@ class WeightGrad(NamedTuple):
     split_pixels: int
 
 
-class Operands(NamedTuple):
+class FactorStyles(NamedTuple):
     x: Style
     grad: Style
     flip: bool
@@ -36,7 +37,7 @@ class Operands(NamedTuple):
 class _Block:
     """Both factors at a pixel, and the place of their sum. Taps are in the weight's own order."""
 
-    def __init__(self, arguments: Any, operands: Operands) -> None:
+    def __init__(self, arguments: Any, operands: FactorStyles) -> None:
         self._arguments, self._style, self._flip = arguments, operands.x, operands.flip
         self._x = Images(arguments.x, arguments.sums, arguments.x_frame, operands.x)
         self._grad = Images(arguments.grad, arguments.sums, arguments.grad_frame, operands.grad)
@@ -79,8 +80,10 @@ def _zeros(count: int, real: Any) -> list[Cell]:
     return [Cell(constant(0, real)) for _ in range(count)]
 
 
-@traced_kernel(WeightGrad)
-def outer_products(arguments: Any, number: Value, operands: Operands, tall: int, wide: int) -> None:
+@traced_kernel(WeightGradArguments)
+def outer_products(
+    arguments: Any, number: Value, operands: FactorStyles, tall: int, wide: int
+) -> None:
     """A matrix product through shared memory. A thread has `tall` outputs by `wide` taps."""
     block = _Block(arguments, operands)
     index, real = block.index, block.real
@@ -143,8 +146,10 @@ def outer_products(arguments: Any, number: Value, operands: Operands, tall: int,
         block.finish(part, group * block.outputs + output, tap, total.value, output < block.outputs)
 
 
-@traced_kernel(WeightGrad)
-def dot_products(arguments: Any, number: Value, operands: Operands, across: int, wide: int) -> None:
+@traced_kernel(WeightGradArguments)
+def dot_products(
+    arguments: Any, number: Value, operands: FactorStyles, across: int, wide: int
+) -> None:
     """For few outputs in a group. A thread has `wide` taps of one output, and some of the pixels.
 
     Neighbouring threads take `across` neighbouring channels, and then neighbouring pixels.

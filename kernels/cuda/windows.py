@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ..ir.layout import Address
 from ..ir.trace import I64, Value, constant, select, when
 from ..rules.formats import convert, stored_type
 from ..rules.local import Filter, window_sums
@@ -12,11 +13,11 @@ from .images import Frame, Images, Style
 THREADS = 256
 
 
-class Windows(NamedTuple):
-    x: int
-    out: int
-    table: int  # of phases, or of weights
-    biases: int
+class WindowArguments(NamedTuple):
+    x: Address
+    out: Address
+    table: Address  # of phases, or of weights
+    biases: Address
     frame: Frame
     channels: int  # real ones, in the output
     interleaved: int  # whether neighbouring threads take neighbouring channels
@@ -46,7 +47,7 @@ def _phase(job: Any, image: Value) -> list[Value]:
     return [load(job.table + 16 * widen(image) + 8 * axis, I64) for axis in (0, 1)]
 
 
-@traced_kernel(Windows)
+@traced_kernel(WindowArguments)
 def pool(job: Any, block: Value, style: Style, averages: bool) -> None:
     images = Images(job.x, job.out, job.frame, style)
     place, exists = _place(job, block, images)
@@ -60,7 +61,7 @@ def pool(job: Any, block: Value, style: Style, averages: bool) -> None:
         images.finish(*place, result, exists)  # type: ignore[call-arg]
 
 
-@traced_kernel(Windows)
+@traced_kernel(WindowArguments)
 def move(job: Any, block: Value, style: Style, operation: str) -> None:
     """Translate by the frame's padding, or copy the grid of each image's phase."""
     images = Images(job.x, job.out, job.frame, style)
@@ -78,7 +79,7 @@ def move(job: Any, block: Value, style: Style, operation: str) -> None:
         images.finish(*place, value, exists)  # type: ignore[call-arg]
 
 
-@traced_kernel(Windows)
+@traced_kernel(WindowArguments)
 def locally_connected(job: Any, block: Value, style: Style) -> None:
     images, shape, form = Images(job.x, job.out, job.frame, style), job.shape, style.reads[1]
     place, exists = _place(job, block, images)

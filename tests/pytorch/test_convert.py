@@ -221,3 +221,10 @@ def test_bad_arguments():
         convert(nn.LazyConv2d(3, 3))
     with pytest.raises(TypeError, match="model must be"):
         convert(resnet)
+
+
+def test_only_a_replaced_forward_is_refused():
+    model = nn.Sequential(nn.Conv2d(1, 1, 3, padding=1, bias=False))
+    model.train = lambda mode=True: model
+    y = convert(model, padding_mode="circular")(torch.ones(1, 1, 4, 4))
+    assert y.unique().numel() == 1

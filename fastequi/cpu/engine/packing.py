@@ -1,7 +1,8 @@
 """Pack a convolution's weights into the panels that its tiles read."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+import functools
+import math
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from ...problem.dtypes import DType
 from ...problem.geometry import ceil_div, round_up
 from ...problem.weights import real_bias, real_weight
 from ...program.convolution import TapSubset
+from ...program.executable import Buffers
 from ...program.steps import Operand, Prepared, Step
 from . import jobs
 from .staging import copier, formats, spread_out
@@ -88,34 +90,32 @@ def preparer(panels: Panels, available: int, spare_bytes: int, work: jobs.Work) 
     return Packing(panels, spare_bytes, work)
 
 
-class _Offsets(NamedTuple):
-    """A weight's value lies at `outputs[o] + c * input_stride + taps[t]`, in bytes."""
+class _Stored(NamedTuple):
+    """A real weight as it lies in memory, and which of its values to pack."""
 
-    dtype: DType
-    outputs: NDArray[np.int64]  # over all groups
-    input_stride: int
-    taps: NDArray[np.int64]
+    weight: Spec
+    groups: int
+    outputs: int  # in a group
+    subset: TapSubset | None = None
+    flip: bool = False
 
-
-def _offsets(problem: Problem, weight: Spec, subset: TapSubset | None) -> _Offsets:
-    strides = weight.strides or c_strides(weight.shape, weight.dtype.itemsize)
-    *_, row_stride, column_stride = strides
-    channels = np.arange(problem.groups * problem.outputs)
-    if subset is None:
-        order = slice(None, None, -1 if problem.options.flip else 1)
-        rows, columns = (range(taps)[order] for taps in weight.shape[-2:])
-        output_stride, input_stride = (0, 0, *strides)[-4:-2]
-        outputs = channels * output_stride
-    else:
-        rows, columns, shifts = subset
-        group_stride, output_stride, input_stride = subset.view(weight, problem.groups)[2][:3]
-        group, output = np.divmod(
-            channels[: len(channels) // len(shifts)], problem.outputs // len(shifts)
-        )
-        firsts = group * group_stride + output * output_stride
-        outputs = np.add.outer(firsts, np.dot(shifts, (row_stride, column_stride))).ravel()
-    taps = np.add.outer(np.multiply(rows, row_stride), np.multiply(columns, column_stride))
-    return _Offsets(weight.dtype, outputs, input_stride, taps.ravel())
+    def offsets(self) -> tuple[NDArray[np.int64], int, NDArray[np.int64]]:
+        """A value lies at `outputs[o] + c * input_stride + taps[t]`, with o over all groups."""
+        strides = self.weight.strides or c_strides(self.weight.shape, self.weight.dtype.itemsize)
+        output_stride, input_stride, *steps = (0, 0, *strides)[-4:]
+        if self.subset is None:
+            rows, columns = (range(n)[:: -1 if self.flip else 1] for n in self.weight.shape[-2:])
+            outputs = np.arange(self.groups * self.outputs) * output_stride
+        else:
+            rows, columns, shifts = self.subset
+            group_stride, output_stride, input_stride = self.subset.view(self.weight, self.groups)[
+                2
+            ][:3]
+            group, output = np.indices((self.groups, self.outputs // len(shifts)))
+            firsts = group * group_stride + output * output_stride
+            outputs = np.add.outer(firsts, np.dot(shifts, steps)).ravel()
+        taps = np.add.outer(np.multiply(rows, steps[0]), np.multiply(columns, steps[1]))
+        return outputs, input_stride, taps.ravel()
 
 
 def _spacing(offsets: NDArray[np.int64]) -> int | None:
@@ -125,9 +125,9 @@ def _spacing(offsets: NDArray[np.int64]) -> int | None:
     return step if (steps == step).all() else None
 
 
-def _source(tables: Tables, panels: Panels, offsets: _Offsets) -> pack.Source:
+def _source(tables: Tables, panels: Panels, stored: _Stored) -> pack.Source:
     """Evenly spaced values move as whole vectors, up to 40% sooner. Others are gathered."""
-    dtype, outputs, input_stride, taps = offsets
+    dtype, (outputs, input_stride, taps) = stored.weight.dtype, stored.offsets()
     inputs, by_group = panels.taps // len(taps), outputs.reshape(panels.groups, -1)
     group, output, tap = map(_spacing, (by_group[:, 0], by_group, taps))
     if group is not None and output is not None and tap is not None and dtype == panels.source:
@@ -147,14 +147,16 @@ def _source(tables: Tables, panels: Panels, offsets: _Offsets) -> pack.Source:
     return pack.Source(gather=routine, places=tables.add(places))
 
 
-def _pack_job(panels: Panels, offsets: _Offsets, available: int) -> jobs.Work:
+@functools.lru_cache(256)
+def _filler(panels: Panels, stored: _Stored, available: int) -> Callable[[Buffers], None]:
+    """The job that fills the panels, as a function of the weight, the bias and their place."""
     tables, group_block = Tables(), ceil_div(_TASK_BYTES, panels.panel_bytes)
     details = pack.Pack(
         groups=panels.groups,
         outputs=panels.outputs,
         taps=panels.taps,
         width=panels.width,
-        source=_source(tables, panels, offsets),
+        source=_source(tables, panels, stored),
         bias_stride=panels.bias_stride,
         group_block=group_block,
         convert=copier(panels.source, panels.packed),
@@ -162,41 +164,38 @@ def _pack_job(panels: Panels, offsets: _Offsets, available: int) -> jobs.Work:
     )
     tasks = ceil_div(panels.groups, group_block) * ceil_div(panels.outputs, panels.width)
     blocking = jobs.spread(tasks, panels.groups * panels.group_bytes / 12, available)
-    return jobs.Work(pack.pack(panels.packed.itemsize), details, tables, blocking)
+    work = jobs.Work(pack.pack(panels.packed.itemsize), details, tables, blocking)
+    return jobs.launcher(work, [Place(0), Place(1), Place(2)]).run
 
 
 def packed_weights(step: Step, key: Hashable, packing: Packing, available: int) -> Operand:
     """The operand that takes the place of a convolution's weight and bias."""
     problem, subset, (panels, spare_bytes, transform, rank) = step.problem, step.details, packing
     sources = tuple(operand.buffer for operand in step.operands[1:-1])
-    weight, types = sources[0].spec, problem.types
+    types, channels = problem.types, (problem.groups, problem.outputs)
+    stored = _Stored(sources[0].spec, *channels, subset, problem.options.flip)
     # NumPy converts a whole weight, since a kernel for its type would take long to compile.
-    by_numpy = types.is_complex or rank or (weight.dtype != types.precision and not subset)
+    by_numpy = types.is_complex or rank or (stored.weight.dtype != types.precision and not subset)
     if by_numpy:
-        kernel = (1, panels.taps) if rank else (problem.rows.taps, problem.columns.taps)
-        is_shared = not panels.weight_stride
-        shape = kernel if is_shared else (problem.groups * problem.outputs, problem.inputs, *kernel)
-        weight = Spec(shape, types.precision)
-    unturned = replace(problem, options=problem.options._replace(flip=False))
-    offsets = _offsets(unturned if rank else problem, weight, None if by_numpy else subset)
-    fill = jobs.launcher(_pack_job(panels, offsets, available), [Place(n) for n in range(3)]).run
+        outputs = (math.prod(channels), 1) if panels.weight_stride else ()
+        stored = _Stored(Spec((*outputs, 1, panels.taps), types.precision), *channels)
+    fill = _filler(panels, stored, available)
     finish = transform and jobs.launcher(transform, [Place(0)]).run
     phases = len(subset.shifts) if subset and problem.bias_per_channel else 1
     margin = panels.margin_bytes // 8
     words = ceil_div(pack.HEADER_BYTES + panels.groups * panels.group_bytes + spare_bytes, 8)
 
+    def converted(weight: Array) -> Array:
+        weight = subset.of(weight, problem.groups) if subset else weight
+        weight = real_weight(problem, weight[..., ::-1, ::-1] if problem.options.flip else weight)
+        return low_rank.factors(weight, rank) if rank else weight
+
     def make(weight: Array, bias: Array | None = None) -> Array:
-        if by_numpy:
-            weight = real_weight(problem, subset.of(weight, problem.groups) if subset else weight)
-        if rank:
-            weight = low_rank.factors(
-                weight[..., ::-1, ::-1] if problem.options.flip else weight, rank
-            )
         if phases > 1 and bias is not None:
             bias = bias.repeat(phases)
         packed = np.empty(words + 2 * margin, _WORD)[margin:]
         packed[0] = 0
-        fill((weight, real_bias(problem, bias), packed))
+        fill((converted(weight) if by_numpy else weight, real_bias(problem, bias), packed))
         if finish:
             finish((packed,))
         return packed

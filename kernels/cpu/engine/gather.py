@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address
 from ...ir.trace import Value, branches, loop
 from ...rules.formats import convert, stored_type
 from . import target
@@ -15,22 +16,22 @@ _ABREAST = 8
 class Places(NamedTuple):
     """A value lies at `outputs[o] + c * input_stride + taps[t]`, in bytes."""
 
-    outputs: int  # an address; o counts over all groups
+    outputs: Address  # o counts over all groups
     group_outputs: int
     inputs: int
     input_stride: int
-    taps: int  # an address
+    taps: Address
     area: int
     is_contiguous: int  # whether a group's outputs lie side by side
 
 
 class Gather(NamedTuple):
-    places: int
-    weight: int
+    places: Address
+    weight: Address
     first: int  # output
     outputs: int
     groups: int
-    panel: int
+    panel: Address
     group_bytes: int
     row_bytes: int
 

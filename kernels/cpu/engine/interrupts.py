@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from ...ir.layout import size_of
+from ...ir.layout import Address, Routine, size_of
 from ...ir.trace import I32, I64, Operand, Value, builder, call, when
 from .compiler import traced_routine
 from .records import call_routine, load_record, store_record
@@ -32,8 +32,8 @@ if hasattr(os, "register_at_fork"):
 class Lookout(NamedTuple):
     """The addresses that a job needs, to heed signals."""
 
-    look: int
-    main_thread: int
+    look: Routine
+    main_thread: Address
 
 
 class _Watch(NamedTuple):
@@ -41,12 +41,12 @@ class _Watch(NamedTuple):
 
     left: int  # checkpoints before the next look; a look leaves it negative to say stop
     due: int  # when to ask Python next; 0 before the first look
-    stop: int  # the address of the flag that the job's threads share
+    stop: Address  # of the flag that the job's threads share
     lookout: Lookout
 
 
 class _Look(NamedTuple):
-    watch: int
+    watch: Address
 
 
 def lookout() -> Lookout:

@@ -9,6 +9,7 @@ import itertools
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import FLOATS, Value, constant, fma, loop, minimum, when
 from ...rules.axes import Axes, offset
 from ..engine import target
@@ -29,14 +30,14 @@ Reads = tuple[tuple[tuple[int, int], ...], ...]
 
 class Depthwise(NamedTuple):
     grid: Grid  # in steps of the stride
-    stage: int
-    staging: int
+    stage: Routine
+    staging: Address
     staged: Axes
     out: Axes
     rows: int  # of the result
     columns: int
-    finish: int
-    finishing: int
+    finish: Routine
+    finishing: Address
 
 
 @task_routine("x", "weights", "out")

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address
 from ...ir.trace import FLOATS, Value, branches, loop, select
 from ...rules.folding import Addition
 from ..engine import target
@@ -13,7 +14,7 @@ from ..engine.records import load_record
 
 class Folding(NamedTuple):
     grid: Grid  # of images, and of channels as groups
-    additions: int
+    additions: Address
     addition_count: int
 
 

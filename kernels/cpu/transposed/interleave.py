@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address
 from ...ir.trace import Value, loop, minimum, shuffle, when
 from ...rules.axes import Axes, offset
 from ...rules.formats import NATIVE, stored_type
@@ -18,7 +19,7 @@ MOST_ZIPPED = 4  # more streams are transposed, a square of lanes at a time
 
 class Interleave(NamedTuple):
     grid: Grid  # of images, planes as groups, and rows of the result
-    starts: int  # the address of each stream's offset: by plane, phase of the row, and turn
+    starts: Address  # of each stream's offset: by plane, phase of the row, and turn
     streams: int  # in a row
     row_phases: int
     buffer: Axes  # strides
