@@ -31,7 +31,7 @@ def gaussian(size):
     ("dtype", "x_shape", "weight_shape", "stride", "dilation", "expected"),
     [
         ("f4", (1, 64, 56, 56), (64, 64, 3, 3), 1, 1, "Winograd F(4x4, 3x3)"),
-        ("f4", (2, 512, 12, 12), (64, 512, 3, 3), 1, 1, "Winograd F(2x2, 3x3)"),
+        ("f4", (2, 512, 12, 12), (64, 512, 3, 3), 1, 1, "Winograd F(3x3, 3x3)"),
         ("f4", (1, 64, 60, 60), (16, 64, 5, 5), 1, 1, "Winograd F(3x3, 5x5)"),
         ("f4", (1, 20, 40, 40), (16, 20, 3, 3), 1, 3, "Winograd F(3x3, 3x3)"),
         ("f4", (1, 3, 70, 70), (16, 3, 7, 7), 2, 1, "Winograd F(3x3, 4x4)"),
@@ -139,7 +139,7 @@ def test_conv2d_sees_a_kernel_stop_being_separable(rng):
 def test_only_inexact_layers_round_by_position(rng):
     x, weight = noise(rng, (1, 64, 56, 56)), noise(rng, (64, 64, 3, 3))
     assert "Winograd" in algorithm(Conv2d(weight, exact=False), x)
-    assert "Winograd" not in str(Conv2d(weight).plan(x.shape, x.dtype))
+    assert "Winograd" not in algorithm(Conv2d(weight), x)
 
 
 def _assert_outside_windows_unharmed(y, expected, touched):

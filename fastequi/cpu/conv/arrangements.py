@@ -1,55 +1,91 @@
 """The arrangements of the direct sum. They differ in what a vector's lanes hold."""
 
-import functools
 import math
 
 from ...kernels.cpu.engine import target, tiles
 from ...kernels.cpu.engine.blocks import Extent
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.tiles import COLUMN_ROWS, Operands
+from ...kernels.ir.layout import Routine
 from ...kernels.rules import summation
 from ...kernels.rules.axes import Axes
-from ...problem.geometry import ceil_div
+from ...problem.convolution import Problem
+from ...problem.geometry import ceil_div, round_up
 from ...program.schedule import Declined
-from ..engine.blocking import Blocking, least_wasteful
+from ..costs import Counts
+from ..engine.blocking import Blocking
 from ..engine.jobs import Work
-from ..engine.packing import Panels, interleaved_panel
+from ..engine.packing import interleaved_panel, panels_of
 from ..engine.staging import pixel_list_strides
-from .direct import DirectSum
+from .direct import Coverage, DirectSum
 from .taps import may_skip_padding
 
 
-class _OuterTiles(DirectSum):
-    tile_width: int
+def _least_wasteful(vectors: int, most: int = target.REGISTERS // 8) -> int:
+    """The tile width that covers so many vectors with the fewest to spare, and then the widest."""
+    most = max(1, min(vectors, most, target.REGISTERS // 8))
+    widths = range(min(most, 2), most + 1)
+    return min(widths, key=lambda width: (round_up(vectors, width), -width))
 
-    def tile(self) -> int:
+
+class _OuterTiles(DirectSum):
+    is_depthwise = is_crowded = False
+
+    def use_tiles(self, width: int) -> None:
+        self.tile_width = width
+        self.heights = tiles.tile_heights(tiles.sites_per_tile(self.across_channels, width))
+        self.width = width * (self.lanes if self.across_channels else 1)
+        self.panels = panels_of(self.problem, self.width, may_skip_padding(self.problem))
+        outputs = math.lcm(self.width, 1 + self.problem.types.is_complex)
+        self.grain = Extent(outputs, 1, 1, 1, self.site_columns)
+
+    def tile(self) -> Routine:
         return tiles.outer_tile(self.size, self.across_channels, self.tile_width)
 
-    @functools.cached_property
-    def heights(self) -> list[int]:
-        return tiles.tile_heights(tiles.sites_per_tile(self.across_channels, self.tile_width))
+    def steps(self, staged: Axes, sums: Axes) -> tuple[Operands, Operands]:
+        x, out = self.problem.inputs * staged.channels, self.problem.outputs * sums.channels
+        line = sums.channels * (self.lanes if self.across_channels else 1)
+        return Operands(x, self.panels.group_bytes, out), Operands(0, 0, line)
 
-    def tiles(self, block: Extent) -> float:
-        return self.sites(block) / self.heights[0]
+    def panel_count(self, block: Extent) -> int:
+        return block.groups * ceil_div(block.outputs, self.width)
 
-    def tile_cycles(self, block: Extent, rows: float, columns: float) -> float:
-        taps, panels = self.problem.inputs * rows * columns, ceil_div(block.outputs, self.width)
-        return (
-            block.groups
-            * panels
-            * self.list_cycles(self.sites(block), taps, self.partials_of(columns))
+    def count_tiles(self, counts: Counts, block: Extent, cover: Coverage, regions: float) -> None:
+        taps, partials = (
+            self.problem.inputs * cover.rows * cover.columns,
+            self.partials(cover.columns),
         )
+        panels = self.panel_count(block)
+        loads = self.count_lists(
+            counts, self.sites(block), regions, panels * taps, panels * partials
+        )
+        if self.is_depthwise:
+            counts.loads += loads * (self.tile_width - 1)
+            counts.masked_loads += (
+                loads * self.tile_width / panels * (block.groups % self.width > 0)
+            )
+            counts.unaligned_loads += loads * self.tile_width * self.in_place
+        elif not self.across_channels:
+            counts.unaligned_loads += loads * (self.problem.columns.taps > 1)
+        counts.conflicts += loads * self.is_crowded
 
-    def list_cycles(self, sites: int, taps: float, partials: float) -> float:
-        def tile(height: int) -> float:
-            sums = height * self.tile_width
-            # A vector of pixels is unaligned, and counts twice.
-            loads = height * (1 if self.across_channels else 2) + self.tile_width + 3
-            return max(sums / 2, loads / 2, 4) * taps + (1.5 * sums + 20) * partials
-
-        whole, rest = divmod(sites, self.heights[0])
-        last = min(height for height in self.heights if height >= rest)
-        return whole * tile(self.heights[0]) + (rest > 0) * tile(last) + 50 * partials
+    def count_lists(
+        self, counts: Counts, sites: int, lists: float, taps: float, partials: float
+    ) -> float:
+        """Count tiles over sites in several lists, and return how often a site's input is read."""
+        tallest, shortest, width = self.heights[0], self.heights[-1], self.tile_width
+        if lists == 1:
+            whole, rest = divmod(sites, tallest)
+            last = min(height for height in (0, *self.heights) if height >= rest)
+            rows, count = whole * tallest + last, whole + (rest > 0)
+        else:  # each list's last tile is about half full
+            rows = max(sites + lists * (shortest - 1) / 2, lists * shortest)
+            count = max(sites / tallest + lists / 2, lists)
+        counts.multiply_adds += rows * width * taps
+        counts.loads += (rows + count * (width + 2)) * taps  # a tap's entry is two more
+        counts.stores += sites * width * partials
+        counts.tiles += count * partials
+        return rows * taps
 
 
 class ChannelVectors(_OuterTiles):
@@ -58,73 +94,97 @@ class ChannelVectors(_OuterTiles):
 
     def arrange(self) -> None:
         problem = self.problem
-        # Turning many interleaved channels into planes can cost more than nearly empty vectors.
+        # Transposing many interleaved channels can cost more than nearly empty vectors.
         is_deep = problem.x.is_interleaved and 2 * problem.inputs > self.lanes
         if (problem.outputs == 1 or 2 * problem.outputs < self.lanes) and not is_deep:
-            raise Declined("too few output channels in a group to fill a vector")
-        vectors = ceil_div(problem.outputs, self.lanes)
-        self.tile_width = least_wasteful(vectors, target.REGISTERS // 8)
-        self.width = self.tile_width * self.lanes
-        # A partial sum of a larger kernel has few channels, and would use little of each line.
-        wastes_lines = problem.area > 9 and 2 * problem.inputs * self.size >= target.LINE_BYTES
-        repays_turning = problem.rows.outputs * problem.columns.outputs >= 32
-        self.stages_interleaved = problem.x.is_interleaved and not (wastes_lines and repays_turning)
+            raise Declined("a group has too few output channels to fill a vector")
+        self.use_tiles(_least_wasteful(ceil_div(problem.outputs, self.lanes)))
+        self.stages_interleaved = problem.x.is_interleaved
 
     def sums_strides(self, shape: Axes) -> Axes:
         return pixel_list_strides(shape, self.size)
 
 
-class ChannelVectorsInPlace(ChannelVectors):
-    """Nothing is staged if there is no padding, or only zeros that every tile skips."""
-
-    name = "direct sum across output channels, in place"
-    reads_x = True
+class DepthwiseVectors(ChannelVectors):
+    name = "direct sum across depthwise channels"
+    is_depthwise = stages_interleaved = True
 
     def arrange(self) -> None:
-        super().arrange()
         problem = self.problem
+        if problem.inputs > 1 or problem.outputs > 1:
+            raise Declined("the layer is not depthwise")
+        if 2 * problem.groups < self.lanes:
+            raise Declined("there are too few channels to fill a vector")
+        # A window of x and its weights should stay in the first-level cache from tile to tile.
+        widest = target.L1_BYTES // (4 * problem.area * target.VECTOR_BYTES)
+        self.use_tiles(_least_wasteful(ceil_div(problem.groups, self.lanes), widest))
+        self.panels = self.panels._replace(groups=1, outputs=problem.groups)
+        self.grain = Extent(1, 1, self.width, 1, 1)
+
+    def tile(self) -> Routine:
+        return tiles.outer_tile(self.size, True, self.tile_width, True)
+
+    def steps(self, staged: Axes, sums: Axes) -> tuple[Operands, Operands]:
+        group, line = super().steps(staged, sums)
+        return group._replace(weight=self.panels.panel_bytes // self.width), line
+
+    def panel_count(self, block: Extent) -> int:
+        return ceil_div(block.groups, self.width)
+
+
+class _InPlace(_OuterTiles):
+    """Nothing is staged if there is no padding, or only zeros that every tile skips."""
+
+    in_place = True
+    staged: type[DirectSum]  # which takes over if a weight is not finite, and so padding counts
+
+    def arrange(self) -> None:
+        super().arrange()  # type: ignore[safe-super]
+        problem, x, columns = self.problem, self.problem.x, self.problem.columns
         if problem.converts_x:
-            raise Declined("needs a conversion")
+            raise Declined("x must be converted")
+        if self.is_depthwise and x.strides.channels != self.size:
+            raise Declined("a pixel's channels are not contiguous")
         padded = [s for s in problem.slides if max(s.before, s.after) > 0]
         if any(slide.mode != "constant" or slide.fill for slide in padded):
-            raise Declined("needs padding")
+            raise Declined("the padding is not zeros")
         self.is_padded = bool(padded)
 
-    @property
-    def cycles(self) -> float:
-        x = self.problem.x
-        is_sparse = min(abs(x.strides.channels), abs(x.strides.columns)) > 2 * self.size
-        # Only narrow tiles do too little with x to repay turning it.
-        needs_turning = x.is_interleaved != self.stages_interleaved and self.tile_width > 1
-        if is_sparse or needs_turning or self.is_crowded() or (self.is_padded and not self.bands):
-            return math.inf
-        return super().cycles
-
-    def is_crowded(self) -> bool:
-        """Whether what a tile reads falls in too few cache sets."""
-        problem, x, columns = self.problem, self.problem.x, self.problem.columns
+        # What one tile reads may fall in too few cache sets.
         apart = x.strides.columns if x.is_interleaved else x.strides.channels
         sets = target.SET_BYTES // math.gcd(apart, target.SET_BYTES)
-        if sets == 1 and problem.inputs > 8:
-            return True
         across = (self.heights[0] - 1) * min(columns.stride, columns.taps) + columns.taps
-        return (
-            x.is_interleaved and sets < 16 and problem.rows.taps * across > target.SET_LINES * sets
-        )
+        lines = problem.rows.taps * across if x.is_interleaved else problem.inputs
+        self.is_crowded = sets < 16 and lines > target.SET_LINES * sets
 
-    def sweep_cycles(self, block: Extent) -> tuple[float, float]:
-        every, skipping = super().sweep_cycles(block)
-        return math.inf if self.is_padded else every, skipping
+    def __init__(self, problem: Problem, available: int) -> None:
+        super().__init__(problem, available)
+        if self.is_padded and not self.coverage.skips_all:
+            self.unfit = "skipping the padding would take too many regions"
+        self.fallback = self.staged(problem, available) if self.is_padded else None
+
+    def reserved_bytes(self, block: Extent) -> int:
+        return self.fallback.scratch(block).staged_bytes if self.fallback else 0
 
     def work(self, tables: Tables, blocking: Blocking) -> Work:
         work = super().work(tables, blocking)
-        if not self.is_padded:
+        if not self.fallback:
             return work
-        staged = ChannelVectors(self.asked, self.available).work(tables, blocking)
+        staged = self.fallback.work(tables, blocking)
         details = work.details._replace(if_not_finite=tables.add(staged.details))
         return work._replace(
             details=details, scratch_bytes=max(work.scratch_bytes, staged.scratch_bytes)
         )
+
+
+class ChannelVectorsInPlace(_InPlace, ChannelVectors):
+    name = "direct sum across output channels, in place"
+    staged = ChannelVectors
+
+
+class DepthwiseVectorsInPlace(_InPlace, DepthwiseVectors):
+    name = "direct sum across depthwise channels, in place"
+    staged = DepthwiseVectors
 
 
 class PixelVectors(_OuterTiles):
@@ -134,12 +194,11 @@ class PixelVectors(_OuterTiles):
     def arrange(self) -> None:
         outputs = self.problem.outputs
         if outputs == 1 and self.problem.area > summation.SMALL_AREA:
-            raise Declined("a large kernel's rows can share their loads")
+            raise Declined("the rows of so large a kernel should share their loads")
         if outputs >= 4 * self.lanes and self.problem.taps >= 128:
-            raise Declined("channels fill vectors better")
-        panels = ceil_div(outputs, target.REGISTERS // 4)
-        self.width = self.tile_width = ceil_div(outputs, panels)
+            raise Declined("so many output channels fill vectors better")
         self.site_columns = self.lanes
+        self.use_tiles(ceil_div(outputs, ceil_div(outputs, target.REGISTERS // 4)))
 
 
 class _ColumnTiles(DirectSum):
@@ -147,25 +206,37 @@ class _ColumnTiles(DirectSum):
 
     def arrange(self) -> None:
         rows = self.problem.rows
-        self.by_column = rows.stride == rows.dilation == 1
+        self.shares_rows = rows.stride == rows.dilation == 1
 
-    def tile(self) -> int:
-        depth = self.problem.rows.taps if self.by_column else 1
+    def tile(self) -> Routine:
+        depth = self.problem.rows.taps if self.shares_rows else 1
         return tiles.column_tile_for(self.size, self.across_channels, depth)
 
-    def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
-        return Operands(staged.rows, self.problem.columns.taps * panels.row_bytes, sums.rows)
+    def steps(self, staged: Axes, sums: Axes) -> tuple[Operands, Operands]:
+        weight = self.size if self.period else self.panels.group_bytes
+        group = Operands(self.problem.inputs * staged.channels, weight, sums.channels)
+        weight_row = self.problem.columns.taps * self.panels.row_bytes
+        return group, Operands(staged.rows, weight_row, sums.rows)
 
-    def tile_cycles(self, block: Extent, rows: float, columns: float) -> float:
-        shared = max(COLUMN_ROWS * rows / 2, COLUMN_ROWS + 1.5 * rows)
-        column, partials = (
-            shared if self.by_column else (COLUMN_ROWS + 1.5) * rows,
-            self.partials_of(columns),
-        )
-        site = column * columns * self.problem.inputs + 3 * COLUMN_ROWS * partials
-        return (self.sites(block) * site + 10) * (
-            1 if self.period else block.groups
-        ) + 50 * partials
+    def count_tiles(self, counts: Counts, block: Extent, cover: Coverage, regions: float) -> None:
+        sites = self.sites(block) * (1 if self.period else block.groups)
+        columns = sites * self.problem.inputs * cover.columns
+        is_aligned = self.period > 0 and not self.joins_columns
+        count_columns(counts, columns, cover.rows, self.shares_rows, is_aligned)
+        counts.stores += sites * self.partials(cover.columns) * COLUMN_ROWS
+        counts.tiles += sites * self.partials(cover.columns)
+
+
+def count_columns(
+    counts: Counts, columns: float, rows: float, shares_rows: bool, is_aligned: bool
+) -> None:
+    """Count so many kernel columns, of `rows` taps each, under column tiles."""
+    inputs = COLUMN_ROWS * rows
+    if shares_rows:
+        inputs = rows + (COLUMN_ROWS - 1) * math.ceil(rows / COLUMN_ROWS)
+    counts.multiply_adds += columns * rows * COLUMN_ROWS
+    counts.loads += columns * (inputs + rows + 2)
+    counts.unaligned_loads += 0 if is_aligned else columns * inputs
 
 
 class PlaneColumns(_ColumnTiles):
@@ -175,9 +246,11 @@ class PlaneColumns(_ColumnTiles):
     def arrange(self) -> None:
         problem = self.problem
         if problem.outputs > 1:
-            raise Declined("several output channels can share each input")
+            raise Declined("several output channels should share each input")
         super().arrange()
         self.site_columns = self.lanes
+        self.panels = panels_of(problem, 1, may_skip_padding(problem))
+        self.grain = Extent(1, 1, 1, COLUMN_ROWS, self.lanes)
 
 
 class InterleavedColumns(_ColumnTiles):
@@ -187,21 +260,17 @@ class InterleavedColumns(_ColumnTiles):
     def arrange(self) -> None:
         problem = self.problem
         if problem.inputs > 1 or problem.outputs > 1:
-            raise Declined("not depthwise")
+            raise Declined("the layer is not depthwise")
         is_interleaved = problem.x.is_interleaved or problem.out.is_interleaved
         if not is_interleaved and problem.groups < self.lanes:
-            raise Declined("too few planes to fill a vector")
+            raise Declined("there are too few planes to fill a vector")
         super().arrange()
         self.period = problem.groups
         self.joins_columns = self.period % self.lanes > 0 and self.period < 4 * self.lanes
-
-    def grain(self) -> Extent:
-        return super().grain()._replace(groups=self.period if self.joins_columns else self.lanes)
+        self.panels = interleaved_panel(problem, may_skip_padding(problem))
+        self.grain = Extent(1, 1, self.period if self.joins_columns else self.lanes, COLUMN_ROWS, 1)
 
     def sites_across(self, block: Extent) -> int:
         if self.joins_columns:
             return ceil_div(block.columns * self.period, self.lanes)
         return block.columns * ceil_div(block.groups, self.lanes)
-
-    def panels(self) -> Panels:
-        return interleaved_panel(self.problem, may_skip_padding(self.problem))

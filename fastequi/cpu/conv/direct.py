@@ -1,14 +1,13 @@
-"""Plan the staged direct sum: a block's scratch, its cost and its job. See arrangements.py."""
+"""Plan the direct sum: a block's scratch, its work and its job. See arrangements.py."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import NamedTuple
 
 from ...kernels.cpu.conv.direct import Direct, Siting, direct
-from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.copy import fill
 from ...kernels.cpu.engine.finish import finish
@@ -17,20 +16,24 @@ from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.engine.tiles import SITE_BYTES, Operands
+from ...kernels.ir.layout import Routine
+from ...kernels.rules import summation
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import ceil_div, round_up
 from ...program.schedule import Schedule
+from ..costs import Counts
 from ..engine import footprints, jobs, staging
-from ..engine.blocking import Blocking, Cost, choose_blocks
-from ..engine.packing import Panels, packer, panels_of
+from ..engine.blocking import Blocking
+from ..engine.packing import packer
 from ..engine.staging import Line
 from . import taps
+from .planner import Planner
+
+_MOST_REGIONS = 256
 
 
-class Scratch(NamedTuple):
-    """A block's scratch."""
-
+class _Scratch(NamedTuple):
     lines: tuple[Line, Line]
     staged_shape: Axes
     staged: Axes
@@ -38,11 +41,18 @@ class Scratch(NamedTuple):
     sums_shape: Axes
     sums: Axes | None  # None if the sums are made in the output itself
     sums_bytes: int
-    sites: int
 
-    @property
-    def scratch_bytes(self) -> int:
-        return self.staged_bytes + self.sums_bytes + self.sites * SITE_BYTES
+
+class Coverage(NamedTuple):
+    """The bands whose pairs are the output's regions, and the taps that a mean output sums."""
+
+    row_bands: list[taps.Band]
+    column_bands: list[taps.Band]
+    rows: float
+    columns: float
+    skips_all: bool = (
+        False  # whether no tile reads any zero padding, which then need not be written
+    )
 
 
 def _with_rows_joined(problem: Problem) -> Problem:
@@ -58,95 +68,84 @@ def _with_rows_joined(problem: Problem) -> Problem:
     return dataclasses.replace(problem, x=x, out=out, slides=(rows, columns))
 
 
-class DirectSum(ABC):
-    name: str
+class DirectSum(Planner):
+    most_bytes = L2_BYTES * 3 // 2  # sweeps walk it in order, so a little may spill
     across_channels: bool  # whether a vector's lanes are output channels, not pixels
     stages_interleaved: bool
-    width = 1  # output channels that one sweep computes
+    width = 1  # output channels of one group that a sweep computes
     site_rows = 1
     site_columns = 1
     period = 0  # see `Siting`
     joins_columns = False
-    by_column = False  # whether a tile takes a kernel column at a time, sharing its loads
-    reads_x = False  # in place, with nothing staged
+    shares_rows = False  # whether a tile takes a kernel column at a time, sharing its loads
+    in_place = False  # whether tiles read x itself, with nothing staged
 
     def __init__(self, problem: Problem, available: int) -> None:
-        self.asked, self.available = problem, available
-        self.problem = problem = _with_rows_joined(problem)
-        self.size = problem.sum_type.itemsize
-        self.lanes = target.lanes(self.size)
+        super().__init__(_with_rows_joined(problem), available, problem.sum_type.itemsize)
+        self.asked = problem
         self.arrange()
-        out = problem.out
-        along = 1 if self.across_channels else 3
+        out, along = self.problem.out, 1 if self.across_channels else 3
         self.sums_in_out = (
             not problem.converts_sums
             and (out.strides[along] == self.size or out.shape[along] == 1)
             and (not self.joins_columns or out.strides.columns == self.period * self.size)
         )
-        self.partials = taps.partial_count(problem)
-        self.whole = Extent(problem.outputs, out.shape.images, problem.groups, *out.shape[2:])
-
-    @functools.cached_property
-    def blocking(self) -> Blocking:
-        return choose_blocks(self.whole, self.grain(), self.cost, self.available)
-
-    @property
-    def cycles(self) -> float:
-        return self.blocking.cycles
+        self.partial = summation.partial_sum(problem.rows.taps, problem.columns.taps)
 
     @abstractmethod
     def arrange(self) -> None:
-        """Decline the problem, or set the attributes above."""
+        """Decline the problem, or set the attributes above, `grain` and `panels`."""
 
     @abstractmethod
-    def tile(self) -> int:
-        """The address of the tile's routine."""
+    def tile(self) -> Routine: ...
 
     @abstractmethod
-    def tile_cycles(self, block: Extent, rows: float, columns: float) -> float:
-        """The time that tiles take on a block, if they sum so many kernel rows and columns."""
+    def steps(self, staged: Axes, sums: Axes) -> tuple[Operands, Operands]:
+        """A `Sweep`'s `group_step` and `line_step`."""
 
-    def partials_of(self, columns: float) -> float:
-        is_cut = self.partials > self.problem.inputs  # into columns, which can then be skipped
-        return max(1, self.partials * (columns / self.problem.columns.taps if is_cut else 1))
+    @abstractmethod
+    def count_tiles(self, counts: Counts, block: Extent, cover: Coverage, regions: float) -> None:
+        """Count the tiles of a block that meets so many regions."""
+
+    def partials(self, columns: float) -> float:
+        """The partial sums of an output that sums so many kernel columns."""
+        cuts = max(1, columns / self.partial.columns)
+        return ceil_div(self.problem.inputs, self.partial.channels) * cuts
+
+    def count_sweeps(self, counts: Counts, block: Extent, cover: Coverage) -> None:
+        regions = 1.0
+        for bands, side in zip(cover[:2], block[3:], strict=True):
+            regions *= 1 + (len(bands) - 1) / ceil_div(bands[-1].stop, side)
+        counts.calls += regions * self.partials(cover.columns) * ceil_div(block.outputs, self.width)
+        counts.sites += self.sites(block)
+        self.count_tiles(counts, block, cover, regions)
 
     @functools.cached_property
-    def bands(self) -> tuple[list[taps.Band], list[taps.Band]] | None:
-        units = self.site_rows, self.whole.columns if self.joins_columns else self.site_columns
-        return taps.skipping(self.problem, units, self.site_rows if self.by_column else 1)
-
-    def sweep_cycles(self, block: Extent) -> tuple[float, float]:
-        """The time that tiles take on a block: with every tap, and skipping zero padding."""
-        every = self.tile_cycles(block, self.problem.rows.taps, self.problem.columns.taps)
-        if self.bands is None:
-            return every, math.inf
-        pieces = itertools.product(*map(taps.pieces, self.bands, block[3:], self.grain()[3:]))
-        return every, sum(
-            often * also * self.tile_cycles(Extent(*block[:3], rows, columns), u, v)
-            for (rows, often, u), (columns, also, v) in pieces
+    def coverage(self) -> Coverage:
+        """Regions that skip the taps in zero padding if that pays, and otherwise one region."""
+        rows, columns = self.problem.slides
+        plain = Coverage(
+            [taps.whole_band(rows)], [taps.whole_band(columns)], rows.taps, columns.taps
         )
+        if not taps.may_skip_padding(self.problem):
+            return plain
+        height, width = self.site_rows, columns.outputs if self.joins_columns else self.site_columns
+        down = taps.skipping_bands(rows, height, height if self.shares_rows else 1)
+        across = taps.skipping_bands(columns, width)
+        if len(down) * len(across) > _MOST_REGIONS:
+            return plain
 
-    def tiles(self, block: Extent) -> float:
-        """How many tiles one panel's partial sum takes."""
-        return self.sites(block)
+        def cycles(cover: Coverage) -> float:
+            counts = Counts()
+            self.count_sweeps(counts, self.whole._replace(images=min(self.whole.images, 2)), cover)
+            return counts.cycles
 
-    def regions(self, block: Extent) -> list[tuple[taps.Band, taps.Band]]:
-        """The regions that skip taps in zero padding; none if that does not pay."""
-        every, skipping = self.sweep_cycles(block)
-        return list(itertools.product(*self.bands)) if self.bands and skipping < every else []
+        means = taps.mean_taps(down), taps.mean_taps(across)
+        skipping = Coverage(down, across, *means, skips_all=height == width == 1)
+        return skipping if self.in_place else min(plain, skipping, key=cycles)
 
-    def grain(self) -> Extent:
-        outputs = math.lcm(self.width, 1 + self.problem.types.is_complex)
-        return Extent(outputs, 1, 1, self.site_rows, self.site_columns)
-
-    def lines(self, block: Extent) -> tuple[Line, Line]:
-        rows, columns = self.problem.rows, self.problem.columns
-        down = staging.dense_line if self.by_column or self.reads_x else staging.any_line
-        if self.joins_columns or not self.across_channels:
-            return down(rows, block.rows), staging.phased_line(columns, block.columns)
-        # Picking single values out of a planar row is slower than copying all of it.
-        slack = math.inf if self.reads_x else 2 if self.stages_interleaved else self.lanes / 2
-        return down(rows, block.rows), staging.any_line(columns, block.columns, slack)
+    def reserved_bytes(self, block: Extent) -> int:
+        return self.scratch(block).staged_bytes if self.coverage.skips_all else 0
 
     def sites(self, block: Extent) -> int:
         """How many sites cover one group of a block."""
@@ -154,6 +153,16 @@ class DirectSum(ABC):
 
     def sites_across(self, block: Extent) -> int:
         return ceil_div(block.columns, self.site_columns)
+
+    def lines(self, block: Extent) -> tuple[Line, Line]:
+        rows, columns = self.problem.rows, self.problem.columns
+        down = staging.dense_line if self.shares_rows or self.in_place else staging.any_line
+        across = down
+        if self.joins_columns or not self.across_channels:
+            across = staging.phased_line  # a vector holds neighbouring outputs' inputs
+        elif not self.in_place:
+            across = staging.any_line
+        return down(rows, block.rows), across(columns, block.columns)
 
     def strides(self, shape: Axes, interleaved: bool, row_multiple: int = 1) -> Axes:
         if interleaved:
@@ -163,63 +172,54 @@ class DirectSum(ABC):
     def sums_strides(self, shape: Axes) -> Axes:
         return self.strides(shape, self.across_channels)
 
-    def layout(self, block: Extent) -> Scratch:
+    def scratch(self, block: Extent) -> _Scratch:
         rows, columns = lines = self.lines(block)
         shape = Axes(block.images, block.groups * self.problem.inputs, rows.cells, columns.cells)
-        staged = self.strides(shape, self.stages_interleaved, self.site_columns * self.size)
-        staged = self.problem.x.strides if self.reads_x else staged
-        overhang = (self.site_rows - 1) * rows.advance * staged.rows + 2 * VECTOR_BYTES
+        staged, staged_bytes = self.problem.x.strides, 0
+        if not self.in_place:
+            staged = self.strides(shape, self.stages_interleaved, self.site_columns * self.size)
+            # Tiles at the block's edge read rows and lanes that they do not keep.
+            overhang = (self.site_rows - 1) * rows.advance * staged.rows + 2 * VECTOR_BYTES
+            staged_bytes = round_up(block.images * staged.images + overhang, LINE_BYTES)
         sums_shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
         sums = None if self.sums_in_out else self.sums_strides(sums_shape)
-        return Scratch(
-            lines,
-            shape,
-            staged,
-            0 if self.reads_x else round_up(block.images * staged.images + overhang, LINE_BYTES),
-            sums_shape,
-            sums,
-            round_up(block.images * sums.images, LINE_BYTES) if sums else 0,
-            self.sites(block),
+        return _Scratch(
+            lines=lines,
+            staged_shape=shape,
+            staged=staged,
+            staged_bytes=staged_bytes,
+            sums_shape=sums_shape,
+            sums=sums,
+            sums_bytes=round_up(block.images * sums.images, LINE_BYTES) if sums else 0,
         )
 
-    def cost(self, block: Extent) -> Cost:
-        layout, x, out = self.layout(block), self.problem.x, self.problem.out
-        turns = x.is_interleaved != self.stages_interleaved
-        shape, read = layout.staged_shape, 0
-        copying = staging.copy_cycles(shape, self.size, self.stages_interleaved, turns)
-        if self.reads_x:
-            # Padding is not read in place, but must fit in scratch if a weight is not finite.
-            read = max(math.prod(footprints.reads(self.problem, block)), math.prod(shape) // 8)
-            copying = read / self.lanes / 2
-        elif turns and footprints.is_far(x):
-            copying *= 3  # memory stands still meanwhile
-        elif layout.lines[1].step > 4 and not (x.is_interleaved or self.stages_interleaved):
-            copying += math.prod(shape)  # one value at a time
-        if layout.sums:
-            turns = out.is_interleaved != self.across_channels
-            sums, copied = layout.sums, layout.sums_shape
-            if all(s.rows == block.columns * s.columns for s in (sums, out.strides)):
-                copied = copied._replace(rows=1, columns=block.rows * block.columns)
-            copying += staging.copy_cycles(copied, self.size, self.across_channels, turns)
-        weight_bytes = block.groups * block.outputs * self.problem.taps * self.size
-        cycles = (
-            copying * staging.cache_penalty(layout.scratch_bytes)
-            + min(self.sweep_cycles(block))
-            + weight_bytes / 24
-            + footprints.run_cycles(self.problem, block)
-        )
-        touched = layout.scratch_bytes + read * self.size
-        if self.sums_in_out and (self.partials > 1 or self.problem.options.activation):
-            touched += math.prod(layout.sums_shape) * self.size
-        elif self.sums_in_out and footprints.stalls_stores(out):
-            touched += 2 * math.prod(layout.sums_shape) * self.size
-        return Cost(cycles, touched * 2 // 3)  # sweeps walk it in order, so a little may spill
+    def count(self, counts: Counts, block: Extent) -> int:
+        problem, scratch, cover = self.problem, self.scratch(block), self.coverage
+        self.count_arrays(counts, block)
+        shape, input_bytes = scratch.staged_shape, scratch.staged_bytes
+        if self.in_place:
+            input_bytes = math.prod(footprints.runs(problem.x, footprints.reads(problem, block)))
+        else:
+            if cover.skips_all and problem.rows.mode == problem.columns.mode:
+                shape = Axes(*shape[:2], *map(min, shape[2:], problem.x.shape[2:]))
+                input_bytes = math.prod(shape) * self.size
+            self.count_staging(counts, shape, scratch.staged, scratch.lines[1].step)
+        self.count_sweeps(counts, block, cover)
+        self.count_finishing(counts, scratch.sums_shape, scratch.sums)
 
-    def panels(self) -> Panels:
-        return panels_of(self.problem, self.width, taps.may_skip_padding(self.problem))
-
-    def line_step(self, staged: Axes, sums: Axes, panels: Panels) -> Operands:
-        return Operands(0, 0, sums.channels * (self.lanes if self.across_channels else 1))
+        # Each panel passes over the input, and each partial sum over its panel's sums.
+        panels, partials = ceil_div(block.outputs, self.width), self.partials(cover.columns)
+        sums_bytes = math.prod(scratch.sums_shape) * self.size
+        finishes = bool(scratch.sums) + bool(problem.options.activation)
+        kept = input_bytes + self.sites(block) * SITE_BYTES
+        if finishes or partials > 1 or footprints.stalls_stores(problem.out):
+            kept += sums_bytes
+        counts.touch(input_bytes * (panels - self.in_place + 1) + sums_bytes * finishes, kept)
+        counts.touch(sums_bytes * (partials - 1), kept / panels)
+        weight_bytes = self.panels.groups * self.panels.group_bytes
+        share = block.groups * block.outputs / (problem.groups * problem.outputs)
+        counts.touch(weight_bytes * share, weight_bytes + kept)
+        return kept
 
     def reads_leftovers(self) -> bool:
         """Whether partial tiles read scratch that nothing wrote. Subnormals there could be slow."""
@@ -232,74 +232,78 @@ class DirectSum(ABC):
         self.tile()
         direct()
         staging.compile_transfers(self.problem, self.problem.sum_type)
-        packer(self.panels(), self.available)
+        packer(self.panels, self.available)
 
     def schedule(self) -> Schedule:
-        name, panels = f"{self.name}, in {self.problem.sum_type}", self.panels()
-        work = self.work(Tables(), self.blocking)
-        return jobs.schedule(self.asked, name, work, panels, packer(panels, self.available))
+        name, work = f"{self.name}, in {self.problem.sum_type}", self.work(Tables(), self.blocking)
+        return jobs.schedule(
+            self.asked, name, work, self.panels, packer(self.panels, self.available)
+        )
 
     def work(self, tables: Tables, blocking: Blocking) -> jobs.Work:
-        problem, panels, block = self.problem, self.panels(), blocking.block
-        layout = self.layout(block)
-        rows, columns = layout.lines
-        staged, sums = layout.staged, layout.sums or problem.out.strides
+        problem, panels, block, cover = self.problem, self.panels, blocking.block, self.coverage
+        x, out, types, sum_type = problem.x, problem.out, problem.types, problem.sum_type
+        scratch = self.scratch(block)
+        rows, columns = lines = scratch.lines
+        staged, sums = scratch.staged, scratch.sums or out.strides
         between = staged._replace(
             rows=staged.rows * rows.advance, columns=staged.columns * columns.advance
         )
-        everything = taps.whole_band(problem.rows), taps.whole_band(problem.columns)
-        regions, stretches = taps.tap_tables(
-            tables,
-            problem,
-            [everything, *self.regions(block)],
-            layout.lines,
-            staged,
-            panels.row_bytes,
-            self.by_column,
+        bands = [(taps.whole_band(problem.rows), taps.whole_band(problem.columns))]
+        if cover.skips_all or cover.rows * cover.columns < problem.area:
+            bands += itertools.product(cover.row_bands, cover.column_bands)
+        regions = taps.regions(
+            tables, problem, bands, lines, staged, panels.row_bytes, self.shares_rows
         )
-        slides, types, sum_type = problem.slides, problem.types, problem.sum_type
-        sweeps = ceil_div(block.outputs, self.width) * self.partials
-        tile_count = sweeps * self.tiles(block) * (1 if self.period else block.groups)
-        revisits = bool(layout.sums) or self.partials > 1
-        is_streamed = problem.groups * panels.group_bytes > L2_BYTES / 2
+        group_step, line_step = self.steps(between, sums)
+        counts = Counts()
+        self.count_sweeps(counts, block, cover)
+        revisits_out = bool(scratch.sums) or self.partials(cover.columns) > 1
+        is_streamed = panels.groups * panels.group_bytes > L2_BYTES / 2
+        partial_bytes = int(panels.panel_bytes / self.partials(problem.columns.taps))
         details = Direct(
-            Grid(self.whole, block),
-            problem.inputs,
-            0 if self.reads_x else stage(),
-            -problem.rows.before * staged.rows - problem.columns.before * staged.columns,
-            staging.staging(tables, problem.x, slides, layout.lines, staged, types, sum_type),
-            finish(),
-            staging.finishing(tables, problem.out, layout.sums, types, problem.options, sum_type),
-            fill(self.size) if self.reads_leftovers() else 0,
-            tables.add([0]),
-            not any(slide.fill for slide in slides),
-            layout.staged_bytes,
-            layout.sums_bytes,
-            Siting(
-                self.site_rows,
-                self.lanes if self.period else self.site_columns,
-                self.period,
-                self.joins_columns,
-                self.size,
-                between,
-                sums,
+            grid=Grid(self.whole, block),
+            inputs=problem.inputs,
+            partial=self.partial,
+            stage=0 if self.in_place else stage(),
+            x_shift=-problem.rows.before * staged.rows - problem.columns.before * staged.columns,
+            staging=staging.staging(tables, x, problem.slides, lines, staged, types, sum_type),
+            finish=finish(),
+            finishing=staging.finishing(
+                tables, out, scratch.sums, types, problem.options, sum_type
             ),
-            tables.add(regions),
-            len(regions),
-            tables.add(stretches),
-            len(stretches),
-            self.tile(),
-            self.width,
-            panels.panel_bytes,
-            problem.taps * panels.row_bytes,
-            Operands(
-                problem.inputs * staged.channels,
-                self.size if self.period else panels.group_bytes,
-                problem.outputs * sums.channels,
+            clear=fill(self.size) if self.reads_leftovers() else 0,
+            zero=tables.add([0]),
+            fills_zeros=not any(slide.fill for slide in problem.slides),
+            skips_all=cover.skips_all,
+            staged_bytes=scratch.staged_bytes,
+            sums_bytes=scratch.sums_bytes,
+            siting=Siting(
+                rows=self.site_rows,
+                lanes=self.lanes if self.period else self.site_columns,
+                period=self.period,
+                joins_columns=self.joins_columns,
+                size=self.size,
+                x=between,
+                out=sums,
             ),
-            self.line_step(between, sums, panels),
-            footprints.ahead(tables, problem, blocking, tile_count, revisits),
-            panels.panel_bytes // self.partials & -LINE_BYTES if is_streamed else 0,
+            regions=tables.add(regions),
+            region_count=len(regions),
+            tile=self.tile(),
+            width=self.width,
+            panel_bytes=panels.panel_bytes,
+            channel_bytes=problem.area * panels.row_bytes,
+            group_step=group_step,
+            line_step=line_step,
+            ahead=footprints.ahead(tables, problem, blocking, counts.tiles, revisits_out),
+            weights_ahead=(partial_bytes & -LINE_BYTES) * is_streamed,
         )
-        scratch_bytes = layout.scratch_bytes + STREAMS_BYTES + 8 * (len(regions) + 1)
-        return jobs.Work(direct(), details, tables, blocking, scratch_bytes)
+        lists_bytes = STREAMS_BYTES + 8 * (len(regions) + 1) + self.sites(block) * SITE_BYTES
+        scratch_bytes = scratch.staged_bytes + scratch.sums_bytes + lists_bytes
+        return jobs.Work(
+            task=direct(),
+            details=details,
+            tables=tables,
+            blocking=blocking,
+            scratch_bytes=scratch_bytes,
+        )

@@ -8,18 +8,19 @@ from typing import NamedTuple
 from ...kernels.cpu.engine.blocks import Extent
 from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES
 from ...problem.geometry import ceil_div, round_up
+from ..costs import PRICES
 from . import threads
 
 LONGEST_TASK = 5e6  # cycles; Ctrl-C waits for tasks, since a checkpoint would slow their loops
-_TASK_CYCLES = 300
-_LAUNCH_CYCLES = 5000
-_LATENESS = 0.15
+_LATENESS = 0.35  # threads run unevenly, so the last one ends this part of a task late
+_MOST_RESERVED = 8 << 20
 _PATIENCE = 3  # splits that bring nothing before the search ends
 
 
 class Cost(NamedTuple):
     cycles: float
-    scratch_bytes: int
+    scratch_bytes: int  # and those of the arrays that a task passes over again
+    reserved_bytes: int = 0  # scratch for rare cases, which takes memory but no cache
 
 
 class Blocking(NamedTuple):
@@ -27,12 +28,6 @@ class Blocking(NamedTuple):
     tasks: int
     threads: int
     cycles: float  # until the last thread ends
-
-
-def least_wasteful(vectors: int, most: int) -> int:
-    """The tile width that covers so many vectors with the fewest to spare, and then the widest."""
-    widths = range(min(vectors, 2), min(vectors, most) + 1)
-    return min(widths, key=lambda width: (round_up(vectors, width), -width))
 
 
 def tile_count(outputs: int, spacing: int, length: int) -> int:
@@ -44,8 +39,7 @@ def tile_count(outputs: int, spacing: int, length: int) -> int:
 def finish_time(cycles: float, tasks: int, workers: int, fullness: float = 1) -> float:
     """When the last thread ends. A whole task takes `cycles`; the mean is `fullness` of one."""
     rounds = max(1, (tasks * fullness + -tasks % workers) / workers)
-    # Threads start and run unevenly, so the last one ends a part of a task late.
-    return cycles * (rounds + _LATENESS * (workers > 1)) + _LAUNCH_CYCLES * (workers > 1)
+    return cycles * (rounds + _LATENESS * (workers > 1)) + PRICES.launches * (workers > 1)
 
 
 def choose_blocks(
@@ -55,11 +49,13 @@ def choose_blocks(
     available: int,
     largest: Extent | None = None,
     longest: float = math.inf,
+    most_bytes: int = L2_BYTES,
 ) -> Blocking:
     """Halve the block along whichever axis ends the job soonest, while that helps.
 
-    A block's sides are multiples of `grain`, or whole. `cost` prices one block on one thread, and
-    scratch beyond the second-level cache slows it in proportion. `longest` bounds that price.
+    A block's sides are multiples of `grain`, or whole, and at most `largest`. `cost` prices one
+    block on one thread, and `longest` bounds that price. Scratch beyond `most_bytes` raises the
+    price in proportion, and a block with twice as much is divided whatever that costs.
     """
     cost = functools.cache(cost)
     is_empty = whole.images == 0
@@ -70,25 +66,24 @@ def choose_blocks(
         return math.prod(map(ceil_div, extent, grain))
 
     def judge(block: Extent) -> Blocking:
-        cycles, scratch_bytes = cost(block)
-        cycles = cycles * max(1, scratch_bytes / L2_BYTES) + _TASK_CYCLES
+        cycles, scratch_bytes, _ = cost(block)
+        cycles = cycles * max(1, scratch_bytes / most_bytes) + PRICES.tasks
         tasks = math.prod(map(ceil_div, whole, block))
         fullness = grains(whole) / grains(block) / tasks
         return Blocking(
             block, tasks, min(workers, tasks), finish_time(cycles, tasks, workers, fullness)
         )
 
+    def is_allowed(block: Extent, most_scratch: int) -> bool:
+        cycles, scratch_bytes, reserved = cost(block)
+        return cycles <= longest and scratch_bytes <= most_scratch and reserved <= _MOST_RESERVED
+
     best = current = judge(Extent(*map(min, whole, (max(side, 1) for side in largest or whole))))
     # One thread gains nothing from dividing what fits the first-level cache.
-    price = cost(best.block)
-    wasted = _PATIENCE * (
-        workers == 1 and price.scratch_bytes <= L1_BYTES and price.cycles <= longest
-    )
+    wasted = _PATIENCE if workers == 1 and is_allowed(best.block, L1_BYTES) else 0
     while wasted < _PATIENCE and (halves := list(_halves(whole, current.block, grain))):
         current = min(map(judge, halves), key=lambda blocking: blocking.cycles)
-        price = cost(best.block)
-        is_too_large = price.scratch_bytes > 2 * L2_BYTES or price.cycles > longest
-        is_better = current.cycles < best.cycles or is_too_large
+        is_better = current.cycles < best.cycles or not is_allowed(best.block, 2 * most_bytes)
         best, wasted = (current, 0) if is_better else (best, wasted + 1)
     return best._replace(tasks=0, threads=1) if is_empty else best
 

@@ -65,50 +65,33 @@ def ahead(
     return Ahead(count, of_x, of_out, not revisits_out, x_step, out_step)
 
 
-def is_far(array: View) -> bool:
-    """Whether it outgrows every cache."""
-    return _bytes(array) > LAST_CACHE_BYTES
-
-
-def stalls_stores(out: View) -> bool:
-    """Whether even stores that are made once need a prefetch. The chip buffers the others."""
-    return out.is_interleaved and is_far(out)
-
-
-def _bytes(array: View) -> int:
+def bytes_of(array: View) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
 
 def is_cold(array: View, threads: int) -> bool:
-    return _bytes(array) > 2 * L2_BYTES * threads
+    return bytes_of(array) > 2 * L2_BYTES * threads
+
+
+def stalls_stores(out: View) -> bool:
+    """Whether even stores that are made once need a prefetch. The chip buffers the others."""
+    return out.is_interleaved and bytes_of(out) > LAST_CACHE_BYTES
 
 
 def reads(problem: Problem, block: Extent) -> tuple[int, ...]:
-    """The extent of x under a block."""
-    slides = zip(block[3:], problem.slides, strict=True)
-    reach = (min((n - 1) * s.stride + s.span, s.size) for n, s in slides)
-    return block.images, block.groups * problem.x.shape.channels // problem.groups, *reach
+    """The extent of x under a block, without the rows that a stride leaves out."""
+    rows, columns = problem.slides
+    height = min((block.rows - 1) * rows.stride + rows.span, block.rows * rows.taps, rows.size)
+    width = min((block.columns - 1) * columns.stride + columns.span, columns.size)
+    return block.images, block.groups * problem.x.shape.channels // problem.groups, height, width
 
 
-def run_cycles(problem: Problem, block: Extent) -> float:
-    """The time lost where a block starts each run of consecutive bytes, in x and in out."""
-    outputs = block.groups * block.outputs // (1 + problem.types.is_complex)
-    writes = block.images, outputs, *block[3:]
-    return _run_cycles(problem.x, reads(problem, block)) + 2 * _run_cycles(problem.out, writes)
-
-
-def _run_cycles(array: View, extent: tuple[int, ...]) -> float:
-    axes, cycles = _fastest_first(array)
-    runs, is_whole = 1, True
-    for axis in axes:
-        runs *= 1 if is_whole else min(extent[axis], array.shape[axis])
-        is_whole &= extent[axis] >= array.shape[axis]
-    return runs * cycles
-
-
-@functools.lru_cache(16)
-def _fastest_first(array: View) -> tuple[list[int], float]:
-    """An array's axes, and what a run costs at its likely distance from the core."""
-    size = _bytes(array)
-    cycles = 4 if size < L2_BYTES else 12 if size < LAST_CACHE_BYTES else 60
-    return sorted(range(4), key=lambda axis: abs(array.strides[axis])), cycles
+def runs(array: View, extent: tuple[int, ...]) -> tuple[int, int]:
+    """How many runs of neighbouring cache lines a part of an array has, and the bytes of each."""
+    count, run_bytes = 1, array.dtype.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), extent, strict=True)):
+        if stride < run_bytes + LINE_BYTES:
+            run_bytes += stride * (length - 1)
+        else:
+            count *= length
+    return count, run_bytes + LINE_BYTES // 2  # a run's ends use only part of their lines

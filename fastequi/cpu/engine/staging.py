@@ -20,6 +20,7 @@ from ...problem.convolution import Problem
 from ...problem.dtypes import DType, Types, format_of
 from ...problem.geometry import Slide, ceil_div, round_up
 from ...problem.options import Options
+from ..costs import Counts
 
 
 class Line(NamedTuple):
@@ -58,10 +59,10 @@ def phased_line(slide: Slide, outputs: int) -> Line:
     return Line(cells, slide.stride, 1, tuple(runs), tuple(tap_cells[r] for r in sorted(tap_cells)))
 
 
-def any_line(slide: Slide, outputs: int, slack: float = 2) -> Line:
-    """The dense line, which is quicker to fill, unless it is over `slack` times as long."""
-    dense, phased = dense_line(slide, outputs), phased_line(slide, outputs)
-    return dense if dense.cells <= slack * phased.cells else phased
+def any_line(slide: Slide, outputs: int) -> Line:
+    """The dense line, which is quicker to fill, unless under half of it would be read."""
+    dense = dense_line(slide, outputs)
+    return dense if dense.cells <= 2 * outputs * slide.taps else phased_line(slide, outputs)
 
 
 def spread_out(size: int) -> int:
@@ -88,16 +89,32 @@ def pixel_list_strides(shape: Axes, size: int) -> Axes:
     return Axes(shape.rows * shape.columns * pixel, size, shape.columns * pixel, pixel)
 
 
+def count_copy(
+    counts: Counts, shape: Axes, source: Axes, to: Axes, source_size: int, size: int
+) -> None:
+    """Count the work of `copy.copy` between these strides, which writes values of `size` bytes."""
+    axes = sorted([(abs(t), abs(s), n) for n, s, t in zip(shape, source, to, strict=True) if n > 1])
+    (pitch, step, length), *outer = axes or [(size, source_size, 1)]
+    while outer and outer[0][:2] == (pitch * length, step * length):
+        length *= outer.pop(0)[2]
+    lanes, values = target.lanes(max(size, source_size, 4)), math.prod(shape)
+    across = next((n for _, stride, n in outer if stride == source_size), 1)
+    counts.calls += 1
+    if pitch == size and step <= copy.LONGEST_STEP * source_size:
+        counts.copied_vectors += values / length * ceil_div(length, lanes) * step / source_size
+    elif pitch == size and min(across, lanes) * min(length, lanes) >= 2 * lanes:
+        across *= next((n for _, stride, n in outer if stride == across * source_size), 1)
+        squares = values / (length * across) * ceil_div(length, lanes) * ceil_div(across, lanes)
+        counts.transposed_vectors += squares * lanes
+    else:
+        counts.single_values += values
+
+
 def copy_cycles(shape: Axes, size: int, interleaved: bool, turns: bool) -> float:
-    """The time to copy a block into scratch or out of it; `turns` if the layout changes."""
-    images, channels, rows, columns = shape
-    lanes = target.lanes(size)
-    if turns:  # in whole squares of lanes
-        return images * rows * 4 * lanes * ceil_div(channels, lanes) * ceil_div(columns, lanes)
-    across, length = (columns, channels) if interleaved else (channels, columns)
-    if interleaved and channels < lanes:
-        across, length = 1, columns * channels
-    return images * rows * across * (2 * ceil_div(length, lanes) + 3)
+    """The time to copy a block into scratch; `turns` if the layout changes."""
+    counts, layouts = Counts(), (planar_strides(shape, size), interleaved_strides(shape, size))
+    count_copy(counts, shape, layouts[interleaved != turns], layouts[interleaved], size, size)
+    return counts.cycles
 
 
 def cache_penalty(scratch_bytes: int) -> float:

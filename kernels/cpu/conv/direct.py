@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import Cell, Value, constant, loop, maximum, minimum, select, when
 from ...rules.axes import Axes, offset
+from ...rules.summation import Partial
 from ..engine.blocks import Grid, locate
 from ..engine.copy import Copy
 from ..engine.finish import Finish
@@ -23,20 +25,12 @@ class Region(NamedTuple):
     bottom: int
     left: int
     right: int
-    taps: int  # the address of its table
-    first_unit: int  # the units of a `Stretch` that the table holds
-    end_unit: int
-    unit_taps: int  # entries for each
+    taps: Address  # a `Tap` for each channel of a partial sum, kernel column and row that count
+    first_column: int  # the kernel columns that count
+    end_column: int
+    first_partial: int  # the column where the partial sum that holds the first of them begins
+    column_taps: int  # entries for each
     depth: int  # see `Sweep`
-
-
-class Stretch(NamedTuple):
-    """A partial sum: some units (channels, or columns of one channel) of every region's table."""
-
-    x: int
-    weight: int
-    first_unit: int
-    units: int
 
 
 class Siting(NamedTuple):
@@ -54,30 +48,30 @@ class Siting(NamedTuple):
 class Direct(NamedTuple):
     grid: Grid
     inputs: int  # channels in each group
-    stage: int  # 0 if tiles read x in place,
+    partial: Partial
+    stage: Routine  # 0 if tiles read x in place,
     x_shift: int  # this far from a block's origin
-    staging: int
-    finish: int
-    finishing: int
-    clear: int  # a copy that zeroes the staged bytes which tiles read and nothing writes; or 0
-    zero: int
+    staging: Address
+    finish: Routine
+    finishing: Address
+    clear: Routine  # a copy that zeroes the staged bytes which tiles read and nothing writes; or 0
+    zero: Address
     fills_zeros: int  # whether that leaves the fill in place too
+    skips_all: int  # whether the regions read none of the fill
     staged_bytes: int
     sums_bytes: int  # 0 if the sums are made in the output itself
     siting: Siting
-    regions: int  # the first covers everything and skips nothing; the rest tile the output
+    regions: Address  # the first covers everything and skips nothing; the rest tile the output
     region_count: int
-    stretches: int
-    stretch_count: int
-    tile: int
+    tile: Routine
     width: int  # output channels in a panel of weights
     panel_bytes: int
-    bias_offset: int
+    channel_bytes: int  # of one input channel's weights in a panel
     group_step: Operands
     line_step: Operands
     ahead: Ahead
-    weights_ahead: int
-    if_not_finite: int = 0  # the address of another `Direct`, if this one must skip padding
+    weights_ahead: int  # see `Sweep`
+    if_not_finite: Address = 0  # another `Direct`, if this one must skip padding
 
 
 def _list_sites(s: Any, region: Any, at: Any, size: Any, sites: Value, count: Cell) -> None:
@@ -134,8 +128,7 @@ def direct(task: Any) -> None:
         call_routine(job.clear, Copy(cells, job.zero, Axes(0, 0, 0, 0), staged, strides))
     start = Axes(at.images, at.groups * job.inputs, at.rows, at.columns)
     shape = Axes(size.images, size.groups * job.inputs, size.rows, size.columns)
-    is_unread = skips & (siting.rows * siting.lanes).equals(1)  # single pixels skip all of it
-    has_fill = same_place | (clears & (job.fills_zeros > 0)) | is_unread
+    has_fill = same_place | (clears & (job.fills_zeros > 0)) | (skips & (job.skips_all > 0))
     with when(job.stage.differs(0)):
         call_routine(job.stage, Stage(job.staging, task.x, staged, start, shape, has_fill))
     x = select(job.stage.differs(0), staged, task.x + offset(at, job.ahead.x_step) + job.x_shift)
@@ -157,39 +150,47 @@ def direct(task: Any) -> None:
             _list_sites(siting, load_record(job.regions, Region, index), at, size, sites, count)
             store_record(site_ends, count.value, index + 1)
 
+    def sum_region(index: Value, start: Operands, bias: Value, channel: Value, left: Value) -> None:
+        """Add to a region the partial sums that begin at input channel `channel`."""
+        region, cut = load_record(job.regions, Region, index), job.partial.columns
+        first_site, end_site = (load_record(site_ends, int, index + i) for i in (0, 1))
+        channels = minimum(job.partial.channels, job.inputs - channel)
+        # Even a region with no taps needs one sweep, which stores the bias.
+        end = maximum(region.end_column, region.first_partial + 1)
+        for column in loop(region.first_partial, select(end_site > first_site, end, 0), cut):
+            checkpoint(task.watch)
+            skipped = maximum(column - region.first_column, 0)
+            columns = minimum(column + cut, region.end_column) - region.first_column - skipped
+            sweep = Sweep(
+                start=start,
+                bias=bias,
+                sites=sites + first_site * SITE_BYTES,
+                site_count=end_site - first_site,
+                taps=region.taps + skipped * region.column_taps * TAP_BYTES,
+                tap_count=channels * columns * region.column_taps,
+                is_first=channel.equals(0) & column.equals(region.first_partial),
+                is_last=(channel + channels).equals(job.inputs) & (column + cut >= end),
+                channels=left,
+                groups=select(siting.period > 0, 1, size.groups),
+                group_step=job.group_step,
+                line_step=job.line_step,
+                depth=region.depth,
+                streams=streams,
+                stream_count=job.ahead.streams,
+                weights_ahead=job.weights_ahead,
+            )
+            call_routine(job.tile, sweep)
+
     start_streams(job.ahead, job.grid, task, at, streams)
     weights = first_panel(task.weights) + at.groups * job.group_step.weight
     for output in loop(0, size.outputs, job.width):
         panel = weights + (at.outputs + output) // job.width * job.panel_bytes
-        out = sums + output * siting.out.channels
-        for number in loop(0, job.stretch_count):
-            checkpoint(task.watch)
-            stretch = load_record(job.stretches, Stretch, number)
+        bias, out = panel + job.inputs * job.channel_bytes, sums + output * siting.out.channels
+        for channel in loop(0, job.inputs, job.partial.channels):
+            first = Operands(
+                x + channel * siting.x.channels, panel + channel * job.channel_bytes, out
+            )
             for index in loop(*regions):
-                region = load_record(job.regions, Region, index)
-                first, end = (load_record(site_ends, int, index + i) for i in (0, 1))
-                low = maximum(stretch.first_unit, region.first_unit)
-                units = minimum(stretch.first_unit + stretch.units, region.end_unit) - low
-                is_first, is_last = number.equals(0), number.equals(job.stretch_count - 1)
-                sweep = Sweep(
-                    start=Operands(x + stretch.x, panel + stretch.weight, out),
-                    bias=panel + job.bias_offset,
-                    sites=sites + first * SITE_BYTES,
-                    site_count=end - first,
-                    taps=region.taps + (low - region.first_unit) * region.unit_taps * TAP_BYTES,
-                    tap_count=units * region.unit_taps,
-                    is_first=is_first,
-                    is_last=is_last,
-                    channels=size.outputs - output,
-                    groups=select(siting.period > 0, 1, size.groups),
-                    group_step=job.group_step,
-                    line_step=job.line_step,
-                    depth=region.depth,
-                    streams=streams,
-                    stream_count=job.ahead.streams,
-                    weights_ahead=job.weights_ahead,
-                )
-                with when((end > first) & ((units > 0) | is_first | is_last)):
-                    call_routine(job.tile, sweep)
+                sum_region(index, first, bias, channel, size.outputs - output)
 
     call_routine(job.finish, Finish(job.finishing, sums, task.out, start, shape))

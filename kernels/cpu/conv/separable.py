@@ -15,7 +15,7 @@ from ..engine.stage import Stage
 from ..engine.tiles import Operands, Sweep
 
 
-class Pass(NamedTuple):
+class SeparablePass(NamedTuple):
     """A sweep of column tiles from one place in scratch to another, always over a whole block."""
 
     tile: int
@@ -33,8 +33,8 @@ class Separable(NamedTuple):
     stage: int
     staging: int
     staged_shape: Axes
-    down: Pass
-    across: Pass
+    down: SeparablePass
+    across: SeparablePass
     rank: int
     term_bytes: int
     panel_bytes: int

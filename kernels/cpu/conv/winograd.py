@@ -49,7 +49,7 @@ class Walk(NamedTuple):
     piece_count: int
 
 
-class Weights(NamedTuple):
+class WinogradWeights(NamedTuple):
     """Transformed weights, [panel][product][piece, channel][width], after the packed ones."""
 
     inputs: int
@@ -66,7 +66,7 @@ class Winograd(NamedTuple):
     grid: Grid
     rows: Walk
     columns: Walk
-    weights: Weights
+    weights: WinogradWeights
     panels: int  # in a group
     stage: int
     staging: int
@@ -96,7 +96,7 @@ WEIGHT_TASK_CHANNELS = 32
 @task_routine("out")
 def transform_weights(task: Any, size: int, down: Filtering, across: Filtering) -> None:
     """Transform some input channels of one panel in `task.out`, in float64."""
-    job = load_record(task.details, Weights)
+    job = load_record(task.details, WinogradWeights)
     real, lanes, row_bytes = FLOATS[size], target.lanes(8), job.width * size
     chunks = (job.inputs + WEIGHT_TASK_CHANNELS - 1) // WEIGHT_TASK_CHANNELS
     panel, first = task.number // chunks, task.number % chunks * WEIGHT_TASK_CHANNELS

@@ -13,6 +13,7 @@ from .compiler import traced_routine
 from .memory import broadcast, load, opaque, prefetch, store, transpose
 
 _VECTOR_STEPS = (1, 0, 2, 3, 4)  # contiguous, one value, and what strides and RGB(A) make
+LONGEST_STEP = max(_VECTOR_STEPS)
 _ABREAST = 4
 _AHEAD_BYTES = 3 * target.LINE_BYTES  # a square reads more rows than hardware prefetches along
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...ir.layout import size_of
+from ...ir.layout import Address, size_of
 from ...ir.trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, select, when
 from . import target
 from .compiler import traced_routine
@@ -44,10 +44,10 @@ class Operands(NamedTuple):
 
 class Sweep(NamedTuple):
     start: Operands
-    bias: int
-    sites: int
+    bias: Address
+    sites: Address
     site_count: int
-    taps: int
+    taps: Address
     tap_count: int
     is_first: int  # later partial sums add to what `out` holds
     is_last: int  # the last adds the bias
@@ -56,8 +56,8 @@ class Sweep(NamedTuple):
     group_step: Operands
     line_step: Operands  # between a tile's output channels, or between a column tile's rows
     depth: int  # kernel rows under each tap of a column tile
-    streams: int  # see ahead.py
-    stream_count: int
+    streams: Address = 0  # see prefetch.py
+    stream_count: int = 0
     weights_ahead: int = 0  # bytes from each weight to one that a later sweep needs
 
 
@@ -81,11 +81,12 @@ def tile_heights(sites: int) -> list[int]:
 COLUMN_ROWS = min(8, (target.REGISTERS - 1) // 2)
 
 
-def _groups(sweep: Any) -> Iterator[tuple[Operands, Value]]:
-    for group in loop(0, sweep.groups):
+def _groups(sweep: Any, together: int = 1) -> Iterator[tuple[Operands, Value, Value]]:
+    """The operands and the bias of every `together`th group, and how many groups are left."""
+    for group in loop(0, sweep.groups, together):
         shifts = [group * step for step in sweep.group_step]
         start = Operands(*(a + b for a, b in zip(sweep.start, shifts, strict=True)))
-        yield start, sweep.bias + shifts[1]
+        yield start, sweep.bias + shifts[1], sweep.groups - group
 
 
 def _taps(sweep: Any) -> Iterator[Any]:
@@ -106,24 +107,47 @@ def _add_partials(
 
 
 @traced_routine(Sweep)
-def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None:
+def outer_tile(
+    sweep: Any, size: int, channel_vectors: bool, width: int, depthwise: bool = False
+) -> None:
     """sums[site, channel] += x[site + tap] * weight[tap, channel], for several sites at once.
 
     With `channel_vectors`, a site is a pixel and the tile is `width` vectors of output channels
     wide. Without, a site is a vector of pixels and the tile is `width` channels wide.
+    If `depthwise`, the channels are the sweep's groups, and each has an x of its own.
     """
     real, lanes = FLOATS[size], target.lanes(size)
     read_x, read_weight = (broadcast, load) if channel_vectors else (load, broadcast)
     span = lanes if channel_vectors else 1
     row_bytes = width * span * size
 
-    def add_tap(sums: list[list[Cell]], inputs: list[Value], row: Value) -> None:
+    def add_tap(sums: list[list[Cell]], inputs: list[Value], row: Value, count: Any) -> None:
         xs = _Lazy(lambda i: read_x(inputs[i], real, lanes))
         weights = _Lazy(lambda j: read_weight(row + j * span * size, real, lanes))
+
+        def own_x(i: int, j: int) -> Value:
+            left = None if count is None else count - j * lanes
+            return load(inputs[i] + j * lanes * size, real, lanes, left)
+
         # Vectors stay in registers while the broadcast values pass by.
         cells = [(i, j) for i in range(len(sums)) for j in range(width)]
         for i, j in cells if channel_vectors else sorted(cells, key=lambda cell: cell[1]):
-            sums[i][j].value = fma(xs[i], weights[j], sums[i][j].value)
+            x = own_x(i, j) if depthwise else xs[i]
+            sums[i][j].value = fma(x, weights[j], sums[i][j].value)
+
+    def add_taps(sums: list[list[Cell]], windows: list[Value], weight: Value, first: Value) -> None:
+        # The first two tiles each prefetch half of a later row of weights.
+        ahead = weight + sweep.weights_ahead + select(first > 0, row_bytes // 2, 0)
+        is_early = (first < 2 * heights[0]) & (sweep.weights_ahead > 0)
+        may_prefetch = row_bytes > LINE_BYTES and not depthwise
+        for prefetches in branches(is_early) if may_prefetch else [False]:
+            # x may end with the last group.
+            for is_whole in branches(channels >= width * lanes) if depthwise else [True]:
+                for tap in _taps(sweep):
+                    for line in range(0, row_bytes // 2, LINE_BYTES) if prefetches else ():
+                        prefetch(ahead + tap.weight + line)
+                    inputs = [window + tap.x for window in windows]
+                    add_tap(sums, inputs, weight + tap.weight, None if is_whole else channels)
 
     def tile(start: Any, bias: Value, first: Value, height: int, least: int) -> None:
         left = sweep.site_count - first
@@ -133,30 +157,24 @@ def outer_tile(sweep: Any, size: int, channel_vectors: bool, width: int) -> None
         ]
         windows = [opaque(start.x + load_record(place, Site).x) for place in places]
         sums = [[Cell(constant(0, real, lanes)) for _ in range(width)] for _ in places]
-        # The first two tiles each prefetch half of a later row of weights.
-        ahead = start.weight + sweep.weights_ahead + select(first > 0, row_bytes // 2, 0)
-        is_early = (first < 2 * heights[0]) & (sweep.weights_ahead > 0)
-        for prefetches in branches(is_early) if row_bytes > LINE_BYTES else [False]:
-            for tap in _taps(sweep):
-                for line in range(0, row_bytes // 2, LINE_BYTES) if prefetches else ():
-                    prefetch(ahead + tap.weight + line)
-                add_tap(sums, [window + tap.x for window in windows], start.weight + tap.weight)
+        add_taps(sums, windows, start.weight, first)
 
         def outputs(j: int) -> Iterator[tuple[Value, Value, Value]]:
             out = start.out + j * sweep.line_step.out
             for i, place in enumerate(places):
                 with nullcontext() if i < least else when(left > i):
                     site = load_record(place, Site)
-                    count = sweep.channels - j * span if channel_vectors else site.lanes
+                    count = channels - j * span if channel_vectors else site.lanes
                     yield out + site.out, sums[i][j].value, count
 
         for j in range(width):
-            with when(sweep.channels > j * span):
+            with when(channels > j * span):
                 offset = read_weight(bias + j * span * size, real, lanes)
                 _add_partials(sweep, offset, partial(outputs, j))
 
     heights = tile_heights(sites_per_tile(channel_vectors, width))
-    for start, bias in _groups(sweep):
+    for start, bias, groups in _groups(sweep, width * lanes if depthwise else 1):
+        channels = groups if depthwise else sweep.channels
         for first in loop(0, sweep.site_count, heights[0]):
             advance(sweep.streams, sweep.stream_count)
             left = minimum(sweep.site_count - first, heights[0])
@@ -206,7 +224,7 @@ def column_tile(sweep: Any, size: int, weight_vectors: bool, tall: bool, rest: i
         for address, total in column_outputs(sums, out, step.out, site.rows):
             yield address, total, site.lanes
 
-    for start, bias in _groups(sweep):
+    for start, bias, _ in _groups(sweep):
         for place in loop(sweep.sites, sweep.sites + sweep.site_count * SITE_BYTES, SITE_BYTES):
             advance(sweep.streams, sweep.stream_count)
             site = load_record(place, Site)
