@@ -121,7 +121,7 @@ class Gpu:
                 "COMPUTE_CAPABILITY_MAJOR",
                 "COMPUTE_CAPABILITY_MINOR",
                 "MULTIPROCESSOR_COUNT",
-                "MEMORY_POOLS_SUPPORTED",  # not on some virtual GPUs, nor in WindowArguments' TCC mode
+                "MEMORY_POOLS_SUPPORTED",  # not on some virtual GPUs, nor in Windows' TCC mode
             )
         )
         self.index, self.name, self.capability = index, device_name(index), (major, minor)
