@@ -1,5 +1,6 @@
 """The docs' examples run and their links lead somewhere. Porting recipes compare with the peers."""
 
+import collections
 import re
 
 import numpy as np
@@ -93,3 +94,20 @@ def test_links(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("top", ["fastequi", "kernels", "bench", "tests"])
+def test_no_folder_has_over_16_modules(top):
+    counts = collections.Counter(path.parent for path in (ROOT / top).rglob("*.py"))
+    assert {folder: count for folder, count in counts.items() if count > 16} == {} != counts
+
+
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    paths = [
+        path
+        for top in ("fastequi", "kernels", "tests")
+        for path in [ROOT / top, *(ROOT / top).rglob("*")]
+    ]
+    known = [path.as_posix() + "/" * path.is_dir() for path in paths]
+    assert named and [n for n in named if not any(k.endswith(f"/{n}") for k in known)] == []

@@ -69,7 +69,10 @@ class Plan:
             **self._executable.notes(),
             "output": f"{self.out_shape} {self.out_dtype}",
         }
-        return "\n".join(f"{name + ':':11}{value}" for name, value in lines.items())
+        indented = (str(text).replace("\n", "\n" + " " * 11) for text in lines.values())
+        return "\n".join(
+            f"{name + ':':11}{text}" for name, text in zip(lines, indented, strict=True)
+        )
 
     def __reduce__(self) -> Any:
         raise TypeError("a plan holds machine code; pickle its layer, and call layer.plan again")

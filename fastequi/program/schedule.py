@@ -34,10 +34,10 @@ class Choice(NamedTuple):
         best, *others = (proposal for proposal in self.proposals if proposal.cycles < math.inf)
         slower = [f"{other.name} would take {other.cycles / best.cycles:.2f}x" for other in others]
         unfit = {p.name: "not for these arrays" for p in self.proposals if p.cycles == math.inf}
-        refusals = [f"{name} ({reason})" for name, reason in (unfit | self.declined).items()]
+        refusals = [f"{name}: {reason}" for name, reason in (unfit | self.declined).items()]
         return {
             "why": "; ".join(slower) or "the only algorithm for this weight and these options",
-            "declined": "; ".join(refusals) or "none",
+            "declined": "\n".join(refusals) or "none",
         }
 
 

@@ -101,6 +101,7 @@ def test_a_plan_prints_its_decisions():
     lines = {name: value.strip() for name, value in (ln.split(":", 1) for ln in text.splitlines())}
     assert lines["device"].startswith("cpu") and lines["algorithm"] and lines["why"]
     assert lines["threads"].startswith("1") and lines["output"] == "(1, 64, 56, 56) float32"
+    assert "rounds by position" in text.partition("declined:")[2]
     assert int(lines["scratch"].split()[0]) > 0
 
 

@@ -7,6 +7,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import programs
 import pytest
 from fake_libraries import FakeArray, libraries
 from support import assert_same, noise
@@ -195,3 +196,8 @@ def test_bad_arguments(fake):
     with pytest.raises(ValueError, match="not aligned"):
         fe.conv2d(FakeArray(x.host.reshape(-1).view("u1")[1:37].view("f4").reshape(3, 3)), W[0, 0])
     assert "cuLaunchKernel" not in fake.names()
+
+
+def test_a_program_of_several_steps(rng):
+    arrays = programs.arrays(rng)
+    assert_same(programs.small_network("cuda").call(arrays), programs.step_by_step(*arrays))
