@@ -8,14 +8,15 @@ from typing import Any, Self
 
 from .cpu import convolution
 from .cpu.backend import CpuExecutable
+from .cpu.costs import CLOCK
 from .cuda import driver
 from .cuda.work import on_cpu, on_host
 from .problem.arrays import DeviceArray, Spec, check_allocation, dense_strides
 from .program.executable import Buffers, Shared
 from .program.steps import Call, Program
 
-# What "auto" assumes: a CPU's clock, and copies from pageable memory over PCIe.
-_CPU_CLOCK, _TRAVEL_SECONDS, _TRAVEL_BYTES_PER_SECOND = 3.5e9, 60e-6, 8e9
+# What "auto" assumes of copies from pageable memory over PCIe.
+_TRAVEL_SECONDS, _TRAVEL_BYTES_PER_SECOND = 60e-6, 8e9
 
 
 def dispatch(
@@ -77,7 +78,7 @@ def _worthwhile_gpu(program: Program, threads: int) -> tuple[driver.Gpu | None, 
     """The GPU if it repays the copies, and why. Only a convolution has estimates to compare."""
     if [step.operation for step in program.steps] != ["convolution"]:
         return None, "where x is"
-    here = convolution.proposals(program.problem, threads).best.cycles / _CPU_CLOCK
+    here = convolution.proposals(program.problem, threads).best.cycles / CLOCK
     size = program.call.inputs[0].nbytes + program.result.nbytes
     travel = _TRAVEL_SECONDS + size / _TRAVEL_BYTES_PER_SECOND
     if here <= travel:

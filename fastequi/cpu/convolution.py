@@ -8,6 +8,7 @@ from ..problem.convolution import Problem
 from ..program.schedule import Choice, choose
 from ..program.steps import Step
 from .conv import algorithms
+from .costs import PRICES
 from .engine.jobs import Launch
 from .engine.packing import packed_weights
 
@@ -23,7 +24,12 @@ class Convolutions:
     def __init__(self, steps: list[Step], available: int) -> None:
         self._available, propose = available, functools.cache(proposals)
         self._choices = [(step, propose(step.problem, available)) for step in steps]
-        self.cycles = sum(choice.best.cycles for _, choice in self._choices)
+        # They run as one launch, but each call of a function packs their weights in one apiece.
+        packings = sum(not step.problem.reuses_weights for step in steps)
+        self.cycles = PRICES.launches * packings + sum(
+            choice.best.cycles - PRICES.launches * (choice.best.blocking.threads > 1)
+            for _, choice in self._choices
+        )
 
     def launches(self) -> Iterator[Launch]:
         schedules: dict[Problem, Any] = {}

@@ -22,7 +22,7 @@ needs_the_extra = pytest.mark.skipif(
 
 @pytest.fixture
 def slow_cpu(monkeypatch):
-    monkeypatch.setattr(dispatch, "_CPU_CLOCK", 1.0)
+    monkeypatch.setattr(dispatch, "CLOCK", 1.0)
 
 
 def fail(monkeypatch, fake, function, error):

@@ -23,6 +23,7 @@ from ...problem.weights import real_bias, real_weight
 from ...program.convolution import TapSubset
 from ...program.executable import Buffers
 from ...program.steps import Operand, Prepared, Step
+from ..costs import Counts
 from . import jobs
 from .staging import copier, formats, spread_out
 
@@ -163,7 +164,11 @@ def _filler(panels: Panels, stored: _Stored, available: int) -> Callable[[Buffer
         flags_nonfinite=panels.flags_nonfinite,
     )
     tasks = ceil_div(panels.groups, group_block) * ceil_div(panels.outputs, panels.width)
-    blocking = jobs.spread(tasks, panels.groups * panels.group_bytes / 12, available)
+    blocking = jobs.spread(
+        tasks,
+        Counts(transposed_vectors=panels.groups * panels.group_bytes / VECTOR_BYTES).cycles,
+        available,
+    )
     work = jobs.Work(pack.pack(panels.packed.itemsize), details, tables, blocking)
     return jobs.launcher(work, [Place(0), Place(1), Place(2)]).run
 

@@ -1,6 +1,5 @@
 """Make each phase of a transposed convolution where it belongs in the result."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 from ...kernels.cpu.engine import launch
@@ -12,22 +11,13 @@ from ..convolution import Convolutions
 from ..engine import jobs
 from ..engine.jobs import Launch
 
-PREPARING_CYCLES = 5000  # in Python, for each convolution of each call that brings its weight
-_SCATTERING_CYCLES = 1.2  # to store one value apart from its neighbours
-
 
 class PhasesApart:
     name = "phases apart"
 
     def __init__(self, step: Step, available: int) -> None:
-        problem, steps = step.problem, list(apart(step))
-        self._convolutions = Convolutions(steps, available)
-        scatters = len(step.details.columns) > 1 and not problem.out.is_interleaved
-        self.cycles = (
-            self._convolutions.cycles
-            + len(steps) * PREPARING_CYCLES * (not problem.reuses_weights)
-            + math.prod(problem.out.shape) * _SCATTERING_CYCLES * scatters / available
-        )
+        self._convolutions = Convolutions(list(apart(step)), available)
+        self.cycles = self._convolutions.cycles
 
     def launches(self) -> Iterator[Launch]:
         yield in_lockstep(self._convolutions.launches())

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.target import L2_BYTES, LAST_CACHE_BYTES, LINE_BYTES, VECTOR_BYTES
+from ...kernels.cpu.engine.target import LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.transposed.interleave import MOST_ZIPPED, Interleave, interleave
 from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
@@ -24,18 +25,19 @@ from ...program.phases import families
 from ...program.schedule import Declined
 from ...program.steps import Operand, Step, Temporary
 from ..convolution import Convolutions
-from ..engine import jobs, staging
-from .apart import PREPARING_CYCLES, in_lockstep
+from ..costs import Counts
+from ..engine import jobs, staging, threads
+from ..engine.blocking import finish_time
+from .apart import in_lockstep
 
 _TASK_VALUES = 8192
-_LAUNCH_CYCLES = 4000
 
 
 class BufferedPhases:
     name = "phases as channels of a buffer"
 
     def __init__(self, step: Step, available: int) -> None:
-        (rows, columns, stride), problem, out = step.details, step.problem, step.problem.out
+        (rows, columns, stride), out = step.details, step.problem.out
         phases = len(rows) * len(columns)
         if phases == 1 or phases < math.prod(map(min, stride, out.shape[2:])):
             raise Declined("there is one phase, or some have no taps")
@@ -50,13 +52,12 @@ class BufferedPhases:
         self._buffer = Operand(Temporary((size,), np.dtype(np.uint8), LINE_BYTES))
         # The offset in the buffer of each (channel, phase of the row, phase of the column).
         self._starts = np.empty((out.shape.channels, len(rows), len(columns)), int)
-        steps = list(self._steps())
-        self._convolutions = Convolutions(steps, available)
-        self.cycles = (
-            self._convolutions.cycles
-            + len(steps) * PREPARING_CYCLES * (not problem.reuses_weights)
-            + math.prod(out.shape) * _interleaving_cycles(out) / available
-            + _LAUNCH_CYCLES
+        self._convolutions = Convolutions(list(self._steps()), available)
+        streams = len(columns) * (out.shape.channels if out.is_interleaved else 1)
+        interleaving = _count_interleaving(out, streams).cycles
+        workers = threads.worthwhile(interleaving, available)
+        self.cycles = self._convolutions.cycles + finish_time(
+            interleaving / workers, workers, workers
         )
 
     def _steps(self) -> Iterator[Step]:
@@ -97,11 +98,16 @@ def _has_dense_rows(out: View) -> bool:
     return out.strides.columns == size
 
 
-def _interleaving_cycles(out: View) -> float:
-    """For each value, with its way through the buffer."""
-    size = math.prod(out.shape) * out.dtype.itemsize
-    byte_cycles = 0.05 if size < L2_BYTES else 0.1 if size < LAST_CACHE_BYTES / 2 else 0.3
-    return out.dtype.itemsize * byte_cycles * (2 if out.is_interleaved else 1)
+def _count_interleaving(out: View, streams: int) -> Counts:
+    """`streams` rows of the buffer take turns in a row of the result."""
+    counts, size = Counts(calls=1), math.prod(out.shape) * out.dtype.itemsize
+    lanes = target.lanes(max(out.dtype.itemsize, 4))
+    if streams <= MOST_ZIPPED:
+        counts.copied_vectors += math.prod(out.shape) / lanes
+    else:
+        counts.transposed_vectors += math.prod(out.shape) / streams * ceil_div(streams, lanes)
+    counts.touch(2 * size, 2 * size)
+    return counts
 
 
 def _interleaving(starts: Any, buffer: Axes, out: View, available: int) -> jobs.Work:
@@ -125,7 +131,7 @@ def _interleaving(starts: Any, buffer: Axes, out: View, available: int) -> jobs.
         out=out.strides,
         length=length,
     )
-    cycles = math.prod(out.shape) * _interleaving_cycles(out)
+    cycles = _count_interleaving(out, streams).cycles
     blocking = jobs.spread(math.prod(map(ceil_div, *grid)), cycles, available)
     routine = interleave(out.dtype.itemsize, streams * (streams <= MOST_ZIPPED))
     return jobs.Work(routine, details, tables, blocking)

@@ -7,7 +7,7 @@ from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
-from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, VECTOR_BYTES
+from ...kernels.cpu.engine.target import L1_BYTES, VECTOR_BYTES
 from ...kernels.cpu.transposed.depthwise import STRIP_ROWS, Depthwise, Reads, all_phases
 from ...kernels.cpu.transposed.interleave import MOST_ZIPPED
 from ...kernels.rules.axes import Axes
@@ -17,6 +17,7 @@ from ...program.convolution import TapSubset
 from ...program.phases import Phase, Phases
 from ...program.schedule import Declined
 from ...program.steps import Step
+from ..costs import Counts
 from ..engine import jobs, staging
 from ..engine.blocking import Cost, choose_blocks
 from ..engine.packing import Packing, packed_weights, panels_of
@@ -78,11 +79,18 @@ def _work(problem: Problem, phases: Phases, available: int) -> jobs.Work:
 
     def cost(block: Extent) -> Cost:
         scratch_bytes = layout(block)[2]
-        cycles = scratch_bytes / VECTOR_BYTES * (problem.area / 2 + 12) + 1000
-        return Cost(cycles, scratch_bytes * L2_BYTES // L1_BYTES)  # it should stay in L1
+        vectors = scratch_bytes / VECTOR_BYTES
+        counts = Counts(
+            multiply_adds=vectors * problem.area,
+            stores=vectors * len(down) * len(along),
+            copied_vectors=vectors,
+            calls=4,
+        )
+        return Cost(counts.cycles, scratch_bytes)
 
     whole = Extent(1, *problem.out.shape[:2], rows.outputs, columns.outputs)
-    blocking = choose_blocks(whole, Extent(1, 1, 1, STRIP_ROWS, 16 * lanes), cost, available)
+    grain = Extent(1, 1, 1, STRIP_ROWS, 16 * lanes)
+    blocking = choose_blocks(whole, grain, cost, available, most_bytes=L1_BYTES)
     lines, staged, scratch_bytes = layout(blocking.block)
     details = Depthwise(
         grid=Grid(whole, blocking.block),

@@ -8,6 +8,7 @@ from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.transposed import fold as kernel
 from ...problem.geometry import ceil_div, round_up
 from ...program.steps import Step
+from ..costs import Counts
 from ..engine import jobs
 
 _TASK_CELLS = 8192
@@ -23,6 +24,6 @@ def fold(step: Step, available: int) -> Iterator[jobs.Launch]:
     )
     details = kernel.Folding(Grid(whole, block), tables.add(additions), len(additions))
     tasks = math.prod(map(ceil_div, whole, block))
-    blocking = jobs.spread(tasks, images * channels * cells, available)
+    blocking = jobs.spread(tasks, Counts(single_values=images * channels * cells).cycles, available)
     task = kernel.fold(step.problem.types.precision.itemsize)
     yield jobs.Launch(jobs.Work(task, details, tables, blocking), step.operands)
