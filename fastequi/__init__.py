@@ -1,5 +1,7 @@
 """Fast 2D convolution on Numba, translation equivariant to the last bit."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import reference
 from .api.convolution import conv2d
 from .api.gradients import conv2d_weight_grad, conv_transpose2d
@@ -9,7 +11,6 @@ from .api.plan import Plan
 from .api.pooling import avg_pool2d, blur_pool2d, global_avg_pool2d, global_max_pool2d, max_pool2d
 from .api.sampling import polyphase_downsample2d, polyphase_upsample2d
 from .api.translation import translate
-from .checker.check import check_equivariance
 from .cpu.engine.threads import get_num_threads, set_num_threads
 from .cuda import cuda_available
 
@@ -35,6 +36,17 @@ __all__ = [
     "set_num_threads",
     "translate",
 ]
+
+if TYPE_CHECKING:
+    from .checker.check import check_equivariance
+else:  # the checker loads on first use, which keeps `import fastequi` quick
+
+    def __getattr__(name: str) -> Any:
+        if name != "check_equivariance":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .checker.check import check_equivariance
+
+        return check_equivariance
 
 
 def __dir__() -> list[str]:

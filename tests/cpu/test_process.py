@@ -39,7 +39,7 @@ import os, signal
 if os.fork():
     raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
 signal.alarm(200)  # ends a child that hangs
-fastequi.conv_transpose2d
+fastequi.check_equivariance
 exec({FIRST_CALL!r})
 """
 COUNTED_CALL = f"""
@@ -110,7 +110,7 @@ def hold():
     "a lazy import": """
 class Slow:
     def find_spec(self, name, *_):
-        if name == "fastequi.api.gradients":
+        if name == "fastequi.checker.check":
             sys.meta_path.remove(self)
             spec = importlib.machinery.PathFinder.find_spec(name, *_)
             run = spec.loader.exec_module
@@ -118,7 +118,7 @@ class Slow:
             return spec
 sys.meta_path.insert(0, Slow())
 def hold():
-    fastequi.conv_transpose2d
+    fastequi.check_equivariance
 """,
 }
 
