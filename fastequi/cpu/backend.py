@@ -9,7 +9,7 @@ import numpy as np
 from ..kernels.cpu.engine import launch, target
 from ..problem.arrays import Array
 from ..program.executable import Buffers, Executable, Shared
-from ..program.steps import Prepared, Program, Step
+from ..program.steps import Prepared, Program, Step, Temporary
 from .convolution import convolution
 from .engine import jobs
 from .engine.jobs import Launch, Planned, Planner, Script
@@ -43,12 +43,13 @@ class CpuExecutable(Executable):
     def __init__(self, program: Program, available: int) -> None:
         self._available = available
         super().__init__(program)
-        self._compiled = [self._compile(each) for each in self.launches]
-        self._runs = [each.run for each in self._compiled]
-        is_one_job = len(self._runs) == 1 and not self.temporaries
-        self._run_prepared = self._runs[0] if is_one_job else self._run_all
+        launchers = [self._compile(each) for each in self.launches]
+        if len(launchers) == 1 and not self.temporaries:
+            self._run_prepared, self.job = launchers[0]
+        else:
+            runs = [launcher.run for launcher in launchers]
+            self._run_prepared, self.job = functools.partial(_run_all, runs, self.temporaries), 0
         self.run = self._with_preparation() if self.prepared else self._run_prepared
-        self.job = self._compiled[0].job if is_one_job else 0
 
     def plan(self, step: Step) -> Planned:
         return _PLANNERS[step.operation](step, self._available)
@@ -64,14 +65,8 @@ class CpuExecutable(Executable):
         ]
         return jobs.launcher(planned.work, places)
 
-    def _run_all(self, buffers: Buffers) -> None:
-        for temporary in self.temporaries:
-            buffers += (np.empty(temporary.shape, temporary.dtype),)
-        for run in self._runs:
-            run(buffers)
-
-    def prepare(self, wanted: list[Prepared], weights: Buffers) -> list[Array]:
-        return [each.make(*self.sources(each, weights)) for each in wanted]
+    def prepare(self, wanted: list[Prepared], buffers: Buffers) -> list[Array]:
+        return [each.make(*each.arrays(buffers)) for each in wanted]
 
     def _with_preparation(self) -> Callable[[Buffers], None]:
         """`run` for a function. Small weights are quicker to compare than to prepare again."""
@@ -82,6 +77,7 @@ class CpuExecutable(Executable):
         )
         is_small = all(weight.nbytes <= _SMALL_BYTES for weight in given)
         compared = list(range(first, first + len(given))) if is_small else []
+        wanted = self.prepared  # not `self`, which would then be in a cycle
         last: Any = None, ()  # the weights' bytes, and them prepared
 
         def run(buffers: Buffers) -> None:
@@ -91,7 +87,7 @@ class CpuExecutable(Executable):
                 content += buffers[number].tobytes()
             last_content, prepared = last
             if content != last_content:
-                prepared = tuple(self.prepare(self.prepared, buffers[first:]))
+                prepared = tuple([each.make(*each.arrays(buffers)) for each in wanted])
                 if is_small and sum([each.nbytes for each in prepared]) <= 8 * _SMALL_BYTES:
                     last = content, prepared
             run_prepared(buffers + prepared)
@@ -113,6 +109,13 @@ class CpuExecutable(Executable):
             "threads": f"{threads}, sharing {work.blocking.tasks} tasks",
             "scratch": f"{threads * launch.pitch(work.scratch_bytes)} bytes",
         }
+
+
+def _run_all(runs: list[Any], temporaries: list[Temporary], buffers: Buffers) -> None:
+    for temporary in temporaries:
+        buffers += (np.empty(temporary.shape, temporary.dtype),)
+    for run in runs:
+        run(buffers)
 
 
 def _run_script(

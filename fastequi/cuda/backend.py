@@ -55,7 +55,6 @@ class GpuExecutable(Executable):
         self.gpu, self.device = gpu, f"cuda:{gpu.index} ({gpu.name})"
         self._proposals = functools.cache(proposals)  # phases often have equal problems
         super().__init__(program)
-        self.run = functools.partial(self.run_on, None)
         self._places = [
             [(self.number(buffer), offset) for buffer, offset in launch.operands]
             for launch in self.launches
@@ -75,16 +74,20 @@ class GpuExecutable(Executable):
         choice = self._proposals(step.problem, self.gpu)
         return [choice.best.launch(step, choice.notes())]
 
-    def prepare(self, wanted: list[Prepared], weights: Buffers) -> list[Any]:
+    def prepare(self, wanted: list[Prepared], buffers: Buffers) -> list[Any]:
         """They are finished by the time that any stream can use them."""
         gpu = self.gpu
         with gpu.outside_capture(), StreamWork(gpu, gpu.private_stream) as work:
-            prepared = self._prepare(work, wanted, weights, functools.partial(Buffer, gpu))
+            prepared = self._prepare(work, wanted, buffers, functools.partial(Buffer, gpu))
             work.finish()
         return prepared
 
     def _prepare(
-        self, work: StreamWork, wanted: list[Prepared], weights: Any, allocate: Callable[[int], Any]
+        self,
+        work: StreamWork,
+        wanted: list[Prepared],
+        buffers: Buffers,
+        allocate: Callable[[int], Any],
     ) -> list[Any]:
         on_gpu: dict[int, DeviceArray] = {}
 
@@ -94,7 +97,7 @@ class GpuExecutable(Executable):
             return on_gpu.get(id(array)) or on_gpu.setdefault(id(array), work.read(array))
 
         def make(prepared: Prepared) -> Any:
-            sources = self.sources(prepared, weights)
+            sources = prepared.arrays(buffers)
             if not isinstance(prepared, Packed):
                 return prepared.make(*sources)
             memory = allocate(prepared.size)
@@ -102,6 +105,9 @@ class GpuExecutable(Executable):
             return memory
 
         return list(map(make, wanted))
+
+    def run(self, buffers: Buffers) -> None:
+        self.run_on(None, buffers)
 
     def run_on(self, stream: int | None, buffers: Buffers) -> None:
         gpu, (out, x) = self.gpu, buffers[:2]
@@ -125,7 +131,7 @@ class GpuExecutable(Executable):
             every = [work.write(out), *map(work.read, inputs), *rest]
             if not is_prepared:
                 every += self._prepare(
-                    work, self.prepared, rest, lambda size: work.scratch((size,), _BYTE)
+                    work, self.prepared, buffers, lambda size: work.scratch((size,), _BYTE)
                 )
             every += [work.scratch(each.shape, each.dtype) for each in self.temporaries]
             for (run, _, _), places in zip(self.launches, self._places, strict=True):

@@ -2,10 +2,10 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, Self
 
-from .steps import Constant, Prepared, Program, Step, Temporary
+from .steps import Prepared, Program, Step, Temporary
 
 Buffers = tuple[Any, ...]
 Shared = MutableMapping[Prepared, Any]  # what a layer's executables have prepared so far
@@ -38,17 +38,12 @@ class Executable(ABC):
     def number(self, buffer: Any) -> int:
         return int(self._numbers.get(buffer) or buffer.number)
 
-    def sources(self, prepared: Prepared, weights: Sequence[Any]) -> list[Any]:
-        return [
-            each.array if isinstance(each, Constant) else weights[each.number - self.first_weight]
-            for each in prepared.sources
-        ]
-
     def keep(self, weights: Buffers, shared: Shared) -> Self:
         """A copy that holds the weights, prepared for good. Its calls pass none."""
         made = {each: shared.get(each) for each in self.prepared}
         missing = [each for each, buffer in made.items() if buffer is None]
-        made.update(zip(missing, self.prepare(missing, weights), strict=True))
+        buffers = *[None] * self.first_weight, *weights
+        made.update(zip(missing, self.prepare(missing, buffers), strict=True))
         shared.update(made)
         bound = copy.copy(self)
         bound.kept = *weights, *made.values()
@@ -59,8 +54,8 @@ class Executable(ABC):
         """The device's launches for a step, each with `operands`, or simpler steps."""
 
     @abstractmethod
-    def prepare(self, wanted: list[Prepared], weights: Buffers) -> list[Any]:
-        """Make these buffers in memory that lasts."""
+    def prepare(self, wanted: list[Prepared], buffers: Buffers) -> list[Any]:
+        """Make these from the weights among the buffers, in memory that lasts."""
 
     @abstractmethod
     def notes(self) -> dict[str, str]:

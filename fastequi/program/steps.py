@@ -1,6 +1,6 @@
 """A program is a list of steps over buffers. It says what to compute, and names no device."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,6 +37,10 @@ class Prepared:
     key: Hashable
     sources: tuple[Argument | Constant, ...]
     make: Callable[..., Any] = field(compare=False)
+
+    def arrays(self, buffers: Sequence[Any]) -> list[Any]:
+        """The sources themselves, given a call's buffers."""
+        return [s.array if isinstance(s, Constant) else buffers[s.number] for s in self.sources]
 
 
 @dataclass(frozen=True, eq=False)

@@ -351,7 +351,7 @@ def test_a_checkout_needs_no_symbolic_link(tmp_path):
         from fastequi.kernels.rules import padding
         print(padding.__file__, "kernels" in sys.modules)
     """
-    assert run_python(code, cwd=tmp_path) == f"{tmp_path / 'kernels' / 'padding.py'} False\n"
+    assert run_python(code, cwd=tmp_path) == f"{tmp_path / 'kernels/rules/padding.py'} False\n"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the user's cache ignores HOME")
@@ -369,6 +369,6 @@ def test_an_install_with_nowhere_to_write(installed):
 
 def test_a_changed_helper_replaces_the_machine_code(installed):
     assert run_python(FIRST_CALL, cwd=installed, NUMBA_CACHE_DIR=None) == FIRST_RESULT
-    helper = installed / "fastequi" / "kernels" / "padding.py"
+    helper = installed / "fastequi" / "kernels" / "rules/padding.py"
     helper.write_text(helper.read_text().replace("return position % size", "return 0"))
     assert run_python(FIRST_CALL, cwd=installed, NUMBA_CACHE_DIR=None) == "[[4. 6. 9. 8.]]\n"
