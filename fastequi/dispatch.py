@@ -109,13 +109,9 @@ class _StandIn:
     """It has the attributes by which callers know an `Executable`."""
 
     def __init__(self, executable: Any) -> None:
-        self._executable, self.program, self.notes = (
-            executable,
-            executable.program,
-            executable.notes,
-        )
+        self._executable, self.program = executable, executable.program
         self.shape, self.dtype, self.kept = executable.shape, executable.dtype, executable.kept
-        self.gpu, self.device = executable.gpu, executable.device
+        self.gpu, self.device, self.notes = executable.gpu, executable.device, executable.notes
 
     def run(self, buffers: Buffers) -> None:
         self.run_on(None, buffers)
@@ -131,13 +127,11 @@ class ByWayOfHost(_StandIn):
         return ByWayOfHost(self._executable.keep(weights, shared))
 
     def run_on(self, stream: int | None, buffers: Buffers) -> None:
-        out, *others = buffers
+        out, run = buffers[0], self._executable.run
         if type(out) is DeviceArray:
-            on_host(
-                driver.gpu(out.device), stream, lambda *host: self._executable.run(host), *buffers
-            )
+            on_host(driver.gpu(out.device), stream, lambda *host: run(host), *buffers)
         else:
-            self._executable.run((out, *map(on_cpu, others)))
+            run(tuple(map(on_cpu, buffers)))
 
 
 class _OrOnCpu(_StandIn):

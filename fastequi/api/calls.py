@@ -99,13 +99,8 @@ class Operation:
         for array in others:
             arrays += (as_operand(self.names[len(arrays)], array),)
         stream, result = origin.stream, None
-        key: Any = (
-            self._identity,
-            threads.count,
-            origin.channels_last,
-            origin.device,
-            stream is None,
-        )
+        place = origin.channels_last, origin.device, stream is None
+        key: Any = self._identity, threads.count, place
         if out is not None:
             result = accept_out(out, origin)
             key += result.shape, result.dtype, result.strides

@@ -1,5 +1,6 @@
 """Remember what a function made of arguments as users write them, so that they are parsed once."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -7,8 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..problem.meaning import bare
+
 CACHED_PLANS = 256
-_MOST_ITEMS = 8  # a larger array is no option, and is left for `function` to refuse
+_MOST_ITEMS = 8
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 Result = TypeVar("Result")
 
 
@@ -20,39 +24,48 @@ def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..
     """
 
     @lru_cache(CACHED_PLANS, typed=True)
-    def cached(*arguments: Any) -> tuple[Result, list[tuple[int, Any]]]:
+    def quickly(*arguments: Any) -> tuple[Result, list[tuple[int, Any]]]:
+        """`typed` does not look inside tuples, so these are returned for the caller to compare."""
         if _holds_an_array(arguments[trusted:]):
             raise TypeError  # a tensor's hash stays the same when it is changed in place
         given = enumerate(arguments[trusted:], trusted)
         return function(*arguments), [item for item in given if type(item[1]) is tuple]
 
+    @lru_cache(CACHED_PLANS)
+    def thoroughly(arguments: tuple[Any, ...], types: Any) -> Result:
+        return function(*arguments)
+
     def recall(*arguments: Any) -> Result:
         try:
-            result, tuples = cached(*arguments)
-        except TypeError:  # perhaps only unhashable; if not, it is raised again below
-            try:
-                arguments = *arguments[:trusted], *map(_by_value, arguments[trusted:])
-                result, tuples = cached(*arguments)
-            except TypeError:
-                tuples = None
-        if tuples is not None:
+            result, tuples = quickly(*arguments)
             for index, seen in tuples:
                 if arguments[index] is not seen and not _same_types(arguments[index], seen):
                     break
             else:
                 return result
+        except TypeError:
+            pass  # perhaps only unhashable; if not, it is raised again below
+        with contextlib.suppress(TypeError):
+            plain = _by_value(arguments[trusted:])
+            return thoroughly(arguments[:trusted] + plain, _types(plain))
         return function(*arguments)
 
     return recall
 
 
 def _by_value(value: Any) -> Any:
-    if type(value) is list or type(value) is tuple:
-        return tuple(map(_by_value, value))
-    is_array = type(value) is np.ndarray or type(value).__name__ == "Tensor"
-    return (
-        _by_value(value.tolist()) if is_array and math.prod(value.shape) <= _MOST_ITEMS else value
-    )
+    """Lists and arrays as tuples. It raises a `TypeError` for an array that is no option."""
+    if type(value) is tuple or type(value) is list:
+        return tuple([item if type(item) in _SCALARS else _by_value(item) for item in value])
+    if isinstance(value, tuple) or not _holds_an_array(value):
+        return value
+    if math.prod(getattr(value, "shape", [math.inf])) > _MOST_ITEMS:
+        raise TypeError
+    return _by_value(bare("an option", value).tolist())
+
+
+def _types(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([_types(item) if type(item) is tuple else type(item) for item in items])
 
 
 def _holds_an_array(value: Any) -> bool:

@@ -70,14 +70,10 @@ class CpuExecutable(Executable):
 
     def _with_preparation(self) -> Callable[[Buffers], None]:
         """`run` for a function. Small weights are quicker to compare than to prepare again."""
-        first, run_prepared, given = (
-            self.first_weight,
-            self._run_prepared,
-            self.program.call.weights,
-        )
-        is_small = all(weight.nbytes <= _SMALL_BYTES for weight in given)
-        compared = list(range(first, first + len(given))) if is_small else []
-        wanted = self.prepared  # not `self`, which would then be in a cycle
+        wanted, run_prepared = self.prepared, self._run_prepared  # `self` would make a cycle
+        weights = dict(enumerate(self.program.call.weights, self.first_weight))
+        is_small = all(weight.nbytes <= _SMALL_BYTES for weight in weights.values())
+        compared = list(weights) if is_small else []
         last: Any = None, ()  # the weights' bytes, and them prepared
 
         def run(buffers: Buffers) -> None:

@@ -69,14 +69,9 @@ class GpuProposal(ABC):
         arguments = ConvolutionArguments(x=0, weights=0, out=0, frame=self.frame, matrix=matrix)
         kernel = BoundKernel(self.gpu, self.kernel(choice), choice.blocks, arguments)
         x, *weights, out = step.operands
+        types, order = problem.types, (step.details, problem.options.flip)
         packed = Packed(
-            key=(
-                self.gpu.index,
-                matrix,
-                step.details,
-                *problem.types[:2],
-                problem.types.is_complex,
-            ),
+            key=(self.gpu.index, matrix, order, *types[:2], types.is_complex),
             sources=tuple(weight.buffer for weight in weights),
             make=functools.partial(_pack, step, matrix),
             size=_cells(problem, matrix) * self.size,

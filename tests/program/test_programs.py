@@ -39,13 +39,15 @@ def plannings(monkeypatch):
         lambda x, w: fastequi.conv_transpose2d(x, w, stride=np.array([2, 2])),
         lambda x, w: fastequi.conv2d_weight_grad(x, [1, 1], x),
         lambda x, w: fastequi.max_pool2d(x, [2, 3]),
+        lambda x, w: fastequi.avg_pool2d(x, (np.int64(2), 3)),
         lambda x, w: fastequi.translate(x, (int(abs(w[0, 0]) * 9), 0)),
     ],
 )
 def test_a_repeated_call_is_planned_once(plannings, rng, call):
+    fastequi.avg_pool2d(np.ones((9, 9)), (2, 3))  # equal to one of them, but for its types
     for _ in range(3):
         call(noise(rng, (9, 9)), noise(rng, (3, 3)))
-    assert len(plannings) == 1 and len(PLANS) == 1
+    assert len(plannings) == len(PLANS) == 2
 
 
 def test_options_that_change_in_place_are_seen():

@@ -205,4 +205,5 @@ def packed_weights(step: Step, key: Hashable, packing: Packing, available: int) 
             finish((packed,))
         return packed
 
-    return Operand(Prepared((key, subset, types.reads_complex, types.is_complex), sources, make))
+    key = key, subset, problem.options.flip, types.reads_complex, types.is_complex
+    return Operand(Prepared(key, sources, make))
