@@ -13,10 +13,10 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from ..cpu.toolkit.planes import merged
 from ..interop.arrays import as_array
 from ..interop.chunked import on_one_thread
-from ..kernels.cpu.toolkit.plane_sweep import WORDS
+from ..kernels.cpu.toolkit.planes import ADD_STEPS, CONCLUDE, FIND_PEAKS, SHARED_WORDS
+from ..kernels.rules.reductions import SUMS
 from ..problem import geometry
 from ..problem.arrays import Array
 from ..problem.convolution import Problem
@@ -89,7 +89,7 @@ def _largest(*maxima: Array) -> Any:
 def _mean(problem: Problem, x: Any, pieces: dict[Any, list[Any]], token: str) -> Graph:
     """A pass over the chunks for the planes' peaks, and then one for their sums."""
     area, layout = math.prod(problem.x.shape[2:]), problem.options.layout or "NCHW"
-    find, add = (functools.partial(_states, stage, area, layout) for stage in ("peaks", "sums"))
+    find, add = (functools.partial(_states, s, area, layout) for s in (FIND_PEAKS, ADD_STEPS))
     conclude = functools.partial(_conclude, area, x.dtype, problem.out.dtype, x.ndim)
     peaks = {key: (f"peaks-{token}", *key[1:]) for key in pieces}
     graph, renamed = _made_again(x, list(peaks.values()), token)
@@ -103,10 +103,10 @@ def _parts(x: Array) -> list[Array]:
     return [x.real, x.imag] if x.dtype.kind == "c" else [x]
 
 
-def _states(stage: str, area: int, layout: Any, x: Any, peaks: Array | None = None) -> Array:
+def _states(stage: int, area: int, layout: Any, x: Any, peaks: Array | None = None) -> Array:
     """A chunk's (parts, words, images, channels) states after one stage."""
     parts = _parts(as_array("x", x))
-    shape = len(parts), WORDS, *geometry.arrangement(x.ndim, layout).spread(x.shape, 1)[:2]
+    shape = len(parts), SHARED_WORDS, *geometry.arrangement(x.ndim, layout).spread(x.shape, 1)[:2]
     states = np.zeros(shape, np.int64) if peaks is None else peaks.copy()
     for part, state in zip(parts, states, strict=True):
         _mean_stage(stage, area, layout).call((part, state))
@@ -114,14 +114,17 @@ def _states(stage: str, area: int, layout: Any, x: Any, peaks: Array | None = No
 
 
 def _merge(*states: Array) -> Array:
-    return merged(np.stack(states))
+    """The states of whole planes, from those of their pieces."""
+    total: Array = np.max(states, 0)
+    total[:, SUMS] = np.sum(states, 0)[:, SUMS]
+    return total
 
 
 def _conclude(area: int, x_type: DType, dtype: DType, rank: int, *states: Array) -> Array:
     total = _merge(*states)
     unread, mean = np.empty((*total.shape[2:], 1, 1), x_type).real, np.empty(total.shape[2:], dtype)
     for part, state in zip(_parts(mean), total, strict=True):
-        part[...] = _mean_stage("conclude", area, "NCHW").call((unread, state))
+        part[...] = _mean_stage(CONCLUDE, area, "NCHW").call((unread, state))
     return mean.reshape(mean.shape[4 - rank :])
 
 

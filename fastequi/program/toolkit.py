@@ -70,7 +70,7 @@ def global_pool(call: Call, operation: str, layout: Any, device: Any) -> Program
     return one_step(operation, call, replace(problem, out=out, out_shape=kept))
 
 
-def mean_stage(call: Call, stage: str, area: int, layout: Any) -> Program:
+def mean_stage(call: Call, stage: int, area: int, layout: Any) -> Program:
     """One stage of a global average, where x is a piece of planes of this `area`.
 
     Its weight is the planes' states, which it updates.

@@ -96,6 +96,10 @@ class Reduction(NamedTuple):
         return self.name != "global max"
 
     @property
+    def result_size(self) -> int:
+        return 8 if self.has_sums else int(self.form[2:])
+
+    @property
     def peak_type(self) -> Any:
         return ir.IntType(8 * int(self.form[2:]))
 
@@ -108,8 +112,12 @@ class Reduction(NamedTuple):
     def _magnitude(self, peak: Value) -> Value:
         return maximum(peak, 0).cast("trunc", self.peak_type).as_float().cast("fpext", F64)
 
+    def largest(self, peaks: Sequence[Value]) -> Value:
+        """A plane's largest magnitude, in float64."""
+        return self._magnitude(maximum(*peaks))
+
     def _exponent(self, peaks: Sequence[Value]) -> Value:
-        biased = self._magnitude(maximum(*peaks)).bits() >> _MANTISSA
+        biased = self.largest(peaks).bits() >> _MANTISSA
         return minimum(maximum(biased - _BIAS, 1 - _BIAS), _BIAS - 1)
 
     def scale(self, peaks: Sequence[Value]) -> Value:

@@ -4,62 +4,57 @@ import math
 from typing import Any
 
 from ...kernels.cpu.engine import target
-from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.toolkit import local
+from ...kernels.cpu.toolkit.move import Stride
 from ...kernels.rules.axes import Axes
 from ...kernels.rules.local import filter_of
-from ...problem.geometry import ceil_div
+from ...problem.geometry import Arrangement, ceil_div, round_up
 from ...program.steps import Step
+from ..costs import Counts
 from ..engine import jobs, staging
-from ..engine.blocking import Cost, choose_blocks
-from .channelwise import repeated
+from .blocks import channel_blocks
+
+_IMAGES_LAST = Arrangement((2, 3, 1, 0), rank=2)
 
 
 def locally_connected(step: Step, available: int) -> jobs.Planned:
-    problem = step.problem
+    problem, tables = step.problem, Tables()
     slides, types, sum_type = problem.slides, problem.types, problem.sum_type
-    size, batch = sum_type.itemsize, problem.out.shape.images
-    images = max(1, min(batch, target.lanes(size)))
+    size, lanes = sum_type.itemsize, target.lanes(sum_type.itemsize)
 
-    def layout(block: Extent) -> tuple[Any, Axes, Axes, int, int]:
-        """The lines, the strides of the input and of the sums, and the bytes of each."""
-        lines = (
-            staging.dense_line(slides[0], block.rows),
-            staging.dense_line(slides[1], block.columns),
-        )
-        shapes = (lines[0].cells, lines[1].cells, problem.inputs), (*block[3:], problem.outputs)
-        cell = images * size
-        staged, sums = (Axes(size, cell, w * c * cell, c * cell) for _, w, c in shapes)
-        return lines, staged, sums, *(math.prod(shape) * cell for shape in shapes)  # type: ignore[return-value]
+    def layout(block: Axes) -> tuple[Any, Axes]:
+        """The lines, and the shape of the staged input."""
+        lines = tuple(map(staging.dense_line, slides, block[2:]))
+        return lines, Axes(block.images, problem.inputs, *(line.cells for line in lines))
 
-    def cost(block: Extent) -> Cost:
-        scratch, pixels = sum(layout(block)[3:]), block.rows * block.columns
-        return Cost(
-            block.images * (pixels * max(problem.outputs, 8) * problem.taps + scratch / size),
-            scratch,
-        )
+    def count(counts: Counts, block: Axes) -> int:
+        pixels = ceil_div(block.images, lanes) * block.rows * block.columns
+        values = math.prod(layout(block)[1]) + math.prod(block)  # staged, and finished
+        counts.multiply_adds = pixels * round_up(problem.outputs, local.CHAINS) * problem.taps
+        counts.single_values = values
+        return values * size
 
-    # The search counts vectors of images, so that no block holds more than one.
-    vectors, tables = ceil_div(batch, images), Tables()
-    whole = Extent(1, 1, problem.outputs, *problem.out.shape[2:])
-    one = choose_blocks(whole, Extent(1, 1, problem.outputs, 1, 1), cost, available)
-    lines, staged, sums, staged_bytes, sums_bytes = layout(one.block)
-    details = local.Local(
-        Grid(whole._replace(images=batch), one.block._replace(images=images)),
-        filter_of(problem.inputs, problem.rows.taps, problem.columns.taps),
-        *problem.options.stride,
-        stage(),
-        staging.staging(tables, problem.x, slides, lines, staged, types, sum_type),
-        staged,
-        staged_bytes,
-        sums,
-        finish(),
-        staging.finishing(tables, problem.out, sums, types, problem.options, sum_type),
+    whole = problem.out.shape._replace(channels=problem.outputs)
+    grain = Axes(lanes, problem.outputs, 1, 1)
+    grid, blocking = channel_blocks(whole, grain, count, available, images=lanes)
+    lines, inputs = layout(block := Axes(*grid.block[1:]))
+    staged, sums = (_IMAGES_LAST.contiguous_strides(shape, size) for shape in (inputs, block))
+    staged_bytes, sums_bytes = (math.prod(shape) * size for shape in (inputs, block))
+    details = local.LocalJob(
+        grid=grid,
+        shape=filter_of(problem.inputs, problem.rows.taps, problem.columns.taps),
+        stride=Stride(*problem.options.stride),
+        stage=stage(),
+        staging=staging.staging(tables, problem.x, slides, lines, staged, types, sum_type),
+        staged=staged,
+        sums_at=staged_bytes,
+        sums=sums,
+        finish=finish(),
+        finishing=staging.finishing(tables, problem.out, sums, types, problem.options, sum_type),
     )
     task = local.locally_connected(types.precision.itemsize, size)
-    blocking = repeated(one, vectors, available)
     work = jobs.Work(task, details, tables, blocking, staged_bytes + sums_bytes)
     yield jobs.Launch(work, step.operands)

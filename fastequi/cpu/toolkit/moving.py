@@ -1,66 +1,48 @@
 """Plan translation and polyphase sampling."""
 
-import dataclasses
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from ...kernels.cpu.engine.blocks import Extent, Grid
+from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.toolkit import energy, move
+from ...kernels.cpu.toolkit.move import stretched
 from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
 from ...problem.convolution import Problem
-from ...problem.geometry import ceil_div
+from ...problem.dtypes import FLOAT64
+from ...problem.geometry import arrangement
 from ...program.steps import Operand, Step, Temporary
+from ..costs import Counts
 from ..engine import jobs, staging
-from ..engine.blocking import Blocking, Cost, choose_blocks
-from .channelwise import as_real, by_parts, repeated, whole_of
-
-_LEAST_RUN = 4096  # columns
+from .blocks import channel_blocks, count_pass
+from .parts import as_real, by_parts
 
 
-def _moving_blocks(array: View, whole: Extent, available: int, weight: int = 1) -> Blocking:
-    """Blocks of whole pixels that fit the cache, since several copies go over each.
-
-    A task moves `weight` cells for each of the block's.
-    """
-
-    def cost(block: Extent) -> Cost:
-        shape, size = Axes(*block[1:]), array.dtype.itemsize
-        cycles = weight * staging.copy_cycles(shape, size, array.is_interleaved, False)
-        touched = weight * math.prod(shape) * size
-        return Cost(cycles * staging.cache_penalty(touched), touched)
-
-    grain = Extent(1, 1, whole.groups if array.is_interleaved else 1, 1, _LEAST_RUN)
-    return choose_blocks(whole, grain, cost, available)
-
-
-def _grid_blocks(coarse: View, weight: int, available: int) -> Blocking:
-    """Each image has its own phase, so a block holds one."""
-    whole = whole_of(coarse.shape)
-    share = ceil_div(available, max(whole.images, 1))
-    one = _moving_blocks(coarse, whole._replace(images=1), share, weight)
-    return repeated(one, whole.images, available)
+def _whole_pixels(x: View) -> Axes:
+    """A grain that divides no pixel, and only long rows."""
+    return Axes(1, x.shape.channels if x.is_interleaved else 1, 1, 4096)
 
 
 @as_real
 def translation(step: Step, available: int) -> jobs.Planned:
-    problem = step.problem
-    out, slides, tables = problem.out, problem.slides, Tables()
-    whole = whole_of(out.shape)
-    blocking = _moving_blocks(out, whole, available)
+    problem, x, out, tables = step.problem, step.problem.x, step.problem.out, Tables()
+    size = out.dtype.itemsize
+
+    def count(counts: Counts, shape: Axes) -> int:
+        staging.count_copy(counts, shape, x.strides, out.strides, size, size)
+        count_pass(counts, x, shape)
+        return 0
+
+    grid, blocking = channel_blocks(out.shape, _whole_pixels(out), count, available)
     lines = staging.dense_line(problem.rows, 1), staging.dense_line(problem.columns, 1)
     types = problem.types._replace(precision=out.dtype)
-    details = move.Shifting(
-        Grid(whole, blocking.block),
-        stage(),
-        staging.staging(tables, problem.x, slides, lines, out.strides, types, out.dtype),
-        out.strides,
-    )
-    work = jobs.Work(move.shift(), details, tables, blocking)
-    yield jobs.Launch(work, step.operands)
+    into_out = staging.staging(tables, x, problem.slides, lines, out.strides, types, out.dtype)
+    details = move.ShiftJob(grid, stage(), into_out, out.strides)
+    yield jobs.Launch(jobs.Work(move.shift(), details, tables, blocking), step.operands)
 
 
 def sampling(step: Step, available: int) -> jobs.Planned:
@@ -81,47 +63,70 @@ def _as_words(problem: Problem) -> Problem:
         strides = array.strides._replace(channels=word) if is_packed else array.strides
         return View(shape, strides, np.dtype(f"f{word}"))
 
-    return dataclasses.replace(problem, x=regrouped(x), out=regrouped(out))
+    return replace(problem, x=regrouped(x), out=regrouped(out))
 
 
 @by_parts
 def _sampling(step: Step, available: int) -> jobs.Planned:
-    problem = step.problem
-    upward, stride, tables = step.operation == "upsample", problem.options.stride, Tables()
-    coarse, fine = (problem.x, problem.out) if upward else (problem.out, problem.x)
-    blocking = _grid_blocks(coarse, math.prod(stride) if upward else 2, available)
-    details = move.Sampling(
-        Grid(whole_of(coarse.shape), blocking.block),
-        coarse.strides,
-        fine.strides,
-        *stride,
-        upward,
-        staging.copier(problem.x.dtype, problem.out.dtype),
-        tables.add([0]),
+    x, out, stride = step.problem.x, step.problem.out, step.problem.options.stride
+    upward, size, tables = step.operation == "upsample", out.dtype.itemsize, Tables()
+    coarse, fine = (x, out) if upward else (out, x)
+    one_grid = stretched(fine.strides, stride)
+
+    def count(counts: Counts, shape: Axes) -> int:
+        covered = stretched(shape, stride)
+        count_pass(counts, fine, covered)
+        source, to = (x.strides, one_grid) if upward else (one_grid, out.strides)
+        staging.count_copy(counts, shape, source, to, size, size)
+        if not upward:
+            return 0
+        staging.count_copy(counts, covered, out.strides, out.strides, size, size)  # the zeros
+        counts.touch(math.prod(covered) * size, math.prod(covered) * size)
+        return math.prod(covered) * size
+
+    # Each image has its own phase, so a block holds one.
+    grid, blocking = channel_blocks(coarse.shape, _whole_pixels(coarse), count, available, images=1)
+    details = move.SampleJob(
+        grid=grid,
+        coarse=coarse.strides,
+        fine=fine.strides,
+        stride=move.Stride(*stride),
+        copy=staging.copier(x.dtype, out.dtype),
+        zero=tables.add([0]),
     )
-    yield jobs.Launch(jobs.Work(move.sample(), details, tables, blocking), step.operands)
+    yield jobs.Launch(jobs.Work(move.sample(upward), details, tables, blocking), step.operands)
 
 
 def clear_phases(step: Step, available: int) -> jobs.Planned:
     """Write the (images, 2) phases of largest norm, or `energy.UNDECIDED`."""
-    problem = step.problem
+    problem, (given, phases) = step.problem, step.operands
     x, work, stride = problem.x, problem.types.precision, problem.options.stride
-    parts, grids = 1 + (x.dtype.kind == "c"), math.prod(stride)
-    coarse = x._replace(shape=problem.out.shape, dtype=work)
-    blocking = _grid_blocks(coarse, grids * parts, available)
-    details = energy.Energies(
-        Grid(whole_of(coarse.shape), blocking.block),
-        blocking.tasks // max(x.shape.images, 1),
-        x.strides,
-        *stride,
-        x.is_interleaved,
-        parts,
-        x.dtype.itemsize // 2,
-        staging.copier(x.dtype, work),
+    parts, grids, size = 1 + (x.dtype.kind == "c"), math.prod(stride), work.itemsize
+    one_grid = stretched(x.strides, stride)
+    arranged = arrangement(4, "NHWC" if x.is_interleaved else "NCHW")
+
+    def count(counts: Counts, shape: Axes) -> int:
+        count_pass(counts, x, stretched(shape, stride))
+        # Each grid and part is copied to scratch, then squared.
+        copies = shape._replace(images=shape.images * grids * parts)
+        packed = arranged.contiguous_strides(shape, size)
+        staging.count_copy(counts, copies, one_grid, packed, x.dtype.itemsize // parts, size)
+        counts.multiply_adds += math.prod(copies) / target.lanes(8)
+        return math.prod(shape) * (size + grids * x.dtype.itemsize)
+
+    grid, blocking = channel_blocks(problem.out.shape, _whole_pixels(x), count, available, images=1)
+    details = energy.EnergyJob(
+        grid=grid,
+        blocks=blocking.tasks // max(x.shape.images, 1),
+        fine=x.strides,
+        stride=move.Stride(*stride),
+        is_interleaved=x.is_interleaved,
+        parts=parts,
+        imaginary=x.dtype.itemsize // 2,
+        convert=staging.copier(x.dtype, work),
     )
-    scratch, tables = math.prod(blocking.block) * work.itemsize, Tables()
-    summing = jobs.Work(energy.sum_squares(work.itemsize), details, tables, blocking, scratch)
+    scratch_bytes, tables = math.prod(grid.block) * size, Tables()
+    summing = jobs.Work(energy.sum_squares(size), details, tables, blocking, scratch_bytes)
     choosing = jobs.Work(energy.choose_phases(), details, tables, jobs.spread(1, 0, 1))
-    energies = Operand(Temporary((blocking.tasks, grids), np.dtype(np.float64)))
-    yield jobs.Launch(summing, (step.operands[0], energies))
-    yield jobs.Launch(choosing, (energies, step.operands[-1]))
+    energies = Operand(Temporary((blocking.tasks, grids), FLOAT64))
+    return [jobs.Launch(summing, (given, energies)), jobs.Launch(choosing, (energies, phases))]

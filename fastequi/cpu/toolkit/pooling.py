@@ -1,9 +1,10 @@
-"""Plan the local pools."""
+"""Plan the "max" or "average" of each window."""
 
+import itertools
 import math
 from typing import Any
 
-from ...kernels.cpu.engine.blocks import Extent, Grid
+from ...kernels.cpu.engine.copy import LONGEST_STEP
 from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
@@ -13,92 +14,107 @@ from ...kernels.cpu.toolkit.channelwise import fold_lanes
 from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
 from ...problem.dtypes import format_of
-from ...problem.geometry import round_up
+from ...problem.geometry import Slide, ceil_div, round_up
 from ...program.steps import Step
+from ..costs import Counts
 from ..engine import jobs, staging
-from ..engine.blocking import LONGEST_TASK, Cost, choose_blocks
-from .channelwise import whole_of
-
-_LONGEST_STEP = 4
-_MANY_TAPS = 64  # in a pass; with fewer, a block ends long before Ctrl-C is due
-
-
-def _strides(shape: Axes, size: int, interleaved: bool) -> Axes:
-    if interleaved:
-        return staging.interleaved_strides(shape, size, tight=True)
-    return staging.planar_strides(shape, size)
+from .blocks import channel_blocks, count_pass
 
 
 def windows(step: Step, available: int) -> jobs.Planned:
-    """The "max" or "average" of each window."""
-    problem = step.problem
-    x, out, types, slides = problem.x, problem.out, problem.types, problem.slides
-    rows, columns = slides
-    work, parts = types.precision, 1 + types.is_complex
+    problem, tables = step.problem, Tables()
+    x, out, types, (rows, columns) = problem.x, problem.out, problem.types, problem.slides
+    work, parts, interleaved = types.precision, 1 + types.is_complex, x.is_interleaved
     size, lanes = work.itemsize, fold_lanes(work.itemsize)
-    interleaved, channels = x.is_interleaved, x.shape.channels * parts
+    x_size, out_size = (array.dtype.itemsize // parts for array in (x, out))
     # A vector takes every `pace`th cell of a row, or every such pixel if several fit in it.
-    group = channels if interleaved else 1
-    is_stepped = 1 < columns.stride <= _LONGEST_STEP and 2 * group <= lanes
-    pace, group = (columns.stride, group) if is_stepped else (1, 1)
+    group = x.shape.channels * parts if interleaved else 1
+    is_paced = 1 < columns.stride <= LONGEST_STEP and 2 * group <= lanes
+    pace, group = (columns.stride, group) if is_paced else (1, 1)
 
-    def is_ready(array: View) -> bool:
+    def is_like_scratch(array: View) -> bool:
         fastest = array.strides.channels if interleaved else array.strides.columns
         is_tight = group == 1 or array.strides.columns == group * size
         return array.dtype == work and fastest == size and is_tight
 
-    reads_x, writes_out = is_ready(x) and parts == 1, is_ready(out)
-    is_padded = any(slide.before + slide.after for slide in slides)
-    # A tap costs a load for each cell that it steps over, unless channels fill the lanes.
-    gather = pace if is_stepped or interleaved or columns.stride == 1 else lanes
-    one_pass, two_passes = problem.area * gather, (rows.taps + 3) * columns.stride
-    two_passes += columns.taps * gather
-    by_column = two_passes < one_pass
-
-    def layout(block: Extent) -> tuple[Any, list[Axes], list[Axes], list[int]]:
-        """The lines, and the shape, strides and end of the input, columns and results."""
-        lines = staging.dense_line(rows, block.rows), staging.dense_line(columns, block.columns)
-        result = Axes(*block[1:])
-        wide = result._replace(columns=lines[1].cells)
-        shapes = [wide._replace(rows=lines[0].cells), wide, result]
-        strides = [_strides(shape, size, interleaved) for shape in shapes]
-        ends = [LINE_BYTES]
-        for used, stride in zip(uses, strides, strict=True):
-            ends.append(ends[-1] + used * round_up(block.images * stride.images, LINE_BYTES))
-        return lines, shapes, strides, ends[1:]
-
-    def cost(block: Extent) -> Cost:
-        _, shapes, _, ends = layout(block)
-        passes = [staging.copy_cycles(shape, size, interleaved, False) for shape in shapes]
-        cycles = passes[0] * (1 + uses[0]) + passes[2] * (min(one_pass, two_passes) / 3 + uses[2])
-        return Cost(cycles * (1 + staging.cache_penalty(ends[-1])) / 2, ends[-1])
-
-    uses = is_padded or not reads_x, by_column, not writes_out
-    whole = whole_of(out.shape)._replace(groups=out.shape.channels * parts)
-    grain = Extent(1, 1, 4 * lanes, 1, 1) if interleaved else Extent(1, 1, parts, 1, 4 * lanes)
-    longest = math.inf if any(uses[:2]) else LONGEST_TASK  # otherwise scratch bounds a block
-    blocking, tables = choose_blocks(whole, grain, cost, available, longest=longest), Tables()
-    lines, _, (staged, by_columns, results), ends = layout(blocking.block)
-    form, averages = format_of(work), step.operation == "average"
-    is_slow = (max(rows.taps, columns.taps) if by_column else problem.area) > _MANY_TAPS
-    details = pool.Pooling(
-        Grid(whole, blocking.block),
-        pool.Motion(rows.size, rows.taps, rows.stride, rows.before),
-        pool.Motion(columns.size, columns.taps, columns.stride, columns.before),
-        x.strides,
-        reads_x,
-        stage(),
-        staging.staging(tables, x, slides, lines, staged, types, work),
-        staged,
-        pool.fold(form, averages, 1, 1, is_slow) if by_column else 0,
-        pool.fold(form, averages, pace, group, is_slow),
-        group > 1,
-        ends[0] * by_column,
-        by_columns,
-        0 if writes_out else ends[1],
-        out.strides if writes_out else results,
-        finish(),
-        staging.finishing(tables, out, results, types, problem.options, work),
+    reads_x, writes_out = is_like_scratch(x) and parts == 1, is_like_scratch(out)
+    stages = not reads_x or any(slide.before + slide.after for slide in problem.slides)
+    # A tap takes a load for each cell that it steps over, unless channels fill the lanes.
+    tap_loads = pace if is_paced or interleaved or columns.stride == 1 else lanes
+    one_pass = Counts(unaligned_loads=problem.area * tap_loads)
+    two_passes = Counts(
+        unaligned_loads=rows.taps * columns.stride + columns.taps * tap_loads, stores=columns.stride
     )
-    job = jobs.Work(pool.pool(), details, tables, blocking, ends[-1])
-    yield jobs.Launch(job, step.operands)
+    by_column = two_passes.cycles < one_pass.cycles
+
+    def layout(block: Axes) -> tuple[Any, list[Axes], list[Axes], list[int]]:
+        """The lines, and the shape, strides and end in scratch of the input, columns and result."""
+        lines = tuple(map(staging.dense_line, problem.slides, block[2:]))
+        wide = block._replace(columns=lines[1].cells)
+        shapes = [wide._replace(rows=lines[0].cells), wide, block]
+        strides = [_scratch_strides(shape, size, interleaved) for shape in shapes]
+        sizes = (
+            is_used * round_up(block.images * each.images, LINE_BYTES)
+            for is_used, each in zip((stages, by_column, not writes_out), strides, strict=True)
+        )
+        return lines, shapes, strides, list(itertools.accumulate(sizes))
+
+    def count(counts: Counts, block: Axes) -> int:
+        _, (inputs, wide, _), strides, ends = layout(block)
+        folds = [(wide, rows.taps)] if by_column else []
+        folds.append((block, tap_loads * (columns.taps if by_column else problem.area)))
+        for shape, loads in folds:
+            run = shape.channels if interleaved else 1
+            run *= shape.columns if run < lanes else 1
+            vectors = math.prod(shape) / run * ceil_div(run, lanes)
+            counts.multiply_adds += vectors * loads
+            counts.unaligned_loads += vectors * loads
+            counts.stores += vectors
+            counts.sites += math.prod(shape) / run
+            counts.calls += 1
+        # Only blocks that meet the padding are staged, if the others can be read where they lie.
+        inner = math.prod(map(_inner_share, problem.slides, block[2:])) if reads_x else 0
+        staged = inputs._replace(images=inputs.images * (1 - inner))  # on average
+        staging.count_copy(counts, staged, x.strides, strides[0], x_size, size)
+        if not writes_out:
+            staging.count_copy(counts, block, strides[2], out.strides, size, out_size)
+        count_pass(counts, x, inputs)
+        counts.touch(2 * ends[-1], ends[-1])
+        return ends[-1]
+
+    whole, run = out.shape._replace(channels=out.shape.channels * parts), pool.ABREAST * lanes
+    grain = Axes(1, run, 1, 1) if interleaved else Axes(1, parts, 1, run)
+    grid, blocking = channel_blocks(whole, grain, count, available)
+    lines, _, (staged, by_columns, results), ends = layout(Axes(*grid.block[1:]))
+    form, averages = format_of(work), step.operation == "average"
+    details = pool.PoolJob(
+        grid=grid,
+        rows=pool.PoolAxis(rows.size, rows.taps, rows.stride, rows.before),
+        columns=pool.PoolAxis(columns.size, columns.taps, columns.stride, columns.before),
+        x=x.strides,
+        reads_x=reads_x,
+        stage=stage(),
+        staging=staging.staging(tables, x, problem.slides, lines, staged, types, work),
+        staged=staged,
+        fold_down=pool.fold(form, averages, 1, 1) if by_column else 0,
+        columns_at=ends[0],
+        column_strides=by_columns,
+        fold_across=pool.fold(form, averages, pace, group),
+        results_at=ends[1],
+        result_strides=out.strides if writes_out else results,
+        finish=0 if writes_out else finish(),
+        finishing=staging.finishing(tables, out, results, types, problem.options, work),
+    )
+    yield jobs.Launch(jobs.Work(pool.pool(), details, tables, blocking, ends[-1]), step.operands)
+
+
+def _inner_share(slide: Slide, outputs: int) -> float:
+    """Of the blocks along an axis, those that read no padding."""
+    edges = sum(ceil_div(cells, outputs * slide.stride) for cells in (slide.before, slide.after))
+    return max(0, 1 - edges / ceil_div(slide.outputs, outputs))
+
+
+def _scratch_strides(shape: Axes, size: int, interleaved: bool) -> Axes:
+    if interleaved:
+        return staging.interleaved_strides(shape, size, tight=True)
+    return staging.planar_strides(shape, size)

@@ -6,6 +6,7 @@ more than their error and that of `reductions.Reduction` together, and so wins t
 
 from typing import Any, NamedTuple
 
+from ...ir.layout import Routine
 from ...ir.trace import F64, FLOATS, Cell, Value, constant, fma, loop, maximum, select, total
 from ...rules.axes import Axes, offset
 from ..engine import target
@@ -15,35 +16,34 @@ from ..engine.launch import task_routine
 from ..engine.memory import load, store
 from ..engine.records import call_routine, load_record, store_record
 from .channelwise import choose, locate_axes
-from .move import stretched
+from .move import Stride, stretched
 
 UNDECIDED = -1
 _LEAST_ENERGY = 2.0**-900  # above which no square that underflowed can matter
 
 
-class Energies(NamedTuple):
+class EnergyJob(NamedTuple):
     grid: Grid  # over the coarse array, an image to a block
     blocks: int  # in an image
     fine: Axes
-    row_stride: int
-    column_stride: int
+    stride: Stride
     is_interleaved: int
     parts: int  # 2 if values are complex
     imaginary: int  # bytes from a value to its imaginary part
-    convert: int
+    convert: Routine
 
 
 @task_routine("x", "energies")
 def sum_squares(task: Any, size: int) -> None:
     """`task.energies` is (tasks, grids) floats."""
-    job, lanes = load_record(task.details, Energies), 2 * target.lanes(8)
+    job, lanes = load_record(task.details, EnergyJob), 2 * target.lanes(8)
     at, shape = locate_axes(job.grid, task.number)
-    strides, grids = stretched(job.fine, job), job.row_stride * job.column_stride
+    strides, grids = stretched(job.fine, job.stride), job.stride.rows * job.stride.columns
     pixel, row = shape.channels * size, shape.columns * size
     interleaved = Axes(0, size, shape.columns * pixel, pixel)
     dense = choose(job.is_interleaved > 0, interleaved, Axes(0, shape.rows * row, row, size))
     for grid in loop(0, grids):
-        phase = grid // job.column_stride, grid % job.column_stride
+        phase = grid // job.stride.columns, grid % job.stride.columns
         first = task.x + offset(at, strides) + offset(phase, job.fine[2:])
         sums = Cell(constant(0, F64, lanes))
         for part in loop(0, job.parts):
@@ -60,9 +60,10 @@ def sum_squares(task: Any, size: int) -> None:
 @task_routine("energies", "phases")
 def choose_phases(task: Any) -> None:
     """From the sums in `task.energies`, write each image's phase, or `UNDECIDED`."""
-    job = load_record(task.details, Energies)
-    whole, grids = job.grid.whole, job.row_stride * job.column_stride
+    job = load_record(task.details, EnergyJob)
+    whole, grids = job.grid.whole, job.stride.rows * job.stride.columns
     terms: Value = (whole.groups * whole.rows * whole.columns * job.parts).cast("sitofp", F64)
+    # The exact sums err by less than the first term, and these by less than the second.
     margin = 2.0**-24 + terms * 2.0**-49
     for image in loop(0, whole.images):
         best, second, overall = (Cell(constant(0, F64)) for _ in range(3))
@@ -78,5 +79,5 @@ def choose_phases(task: Any) -> None:
             overall.value += energy.value
         is_clear = best.value - second.value > margin * best.value
         is_clear &= (best.value > _LEAST_ENERGY) & (overall.value < float("inf"))
-        phase = winner.value // job.column_stride, winner.value % job.column_stride
+        phase = winner.value // job.stride.columns, winner.value % job.stride.columns
         store_record(task.phases, tuple(select(is_clear, step, UNDECIDED) for step in phase), image)

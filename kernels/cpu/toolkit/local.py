@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import FLOATS, Value, constant, loop, minimum
 from ...rules.axes import Axes, offset
 from ...rules.local import Filter, window_sums
@@ -15,34 +16,32 @@ from ..engine.memory import load, store
 from ..engine.records import call_routine, load_record
 from ..engine.stage import Stage
 from .channelwise import locate_axes
+from .move import Stride
 
-_CHAINS = 8  # output channels summed together, to hide the latency of an FMA
+CHAINS = 8  # output channels summed together, to hide the latency of an FMA
 
 
-class Local(NamedTuple):
+class LocalJob(NamedTuple):
     grid: Grid  # a block has all channels, and at most a vector of images
     shape: Filter
-    row_stride: int
-    column_stride: int
-    stage: int
-    staging: int
+    stride: Stride
+    stage: Routine
+    staging: Address
     staged: Axes
-    sums_offset: int
+    sums_at: int
     sums: Axes
-    finish: int
-    finishing: int
+    finish: Routine
+    finishing: Address
 
 
 @task_routine("x", "weights", "biases", "out")
 def locally_connected(task: Any, weight_size: int, size: int) -> None:
-    job, real, lanes = load_record(task.details, Local), FLOATS[size], target.lanes(size)
+    job, real, lanes = load_record(task.details, LocalJob), FLOATS[size], target.lanes(size)
     at, block = locate_axes(job.grid, task.number)
     inputs = block._replace(channels=job.shape.channels)
     call_routine(job.stage, Stage(job.staging, task.x, task.scratch, at, inputs, 0))
-    sums, taps = (
-        task.scratch + job.sums_offset,
-        job.shape.channels * job.shape.rows * job.shape.columns,
-    )
+    sums = task.scratch + job.sums_at
+    taps = job.shape.channels * job.shape.rows * job.shape.columns
 
     def read(array: Value, index: Value) -> Value:
         return load(array + index * weight_size, FLOATS[weight_size]).cast("fpext", real)
@@ -52,12 +51,12 @@ def locally_connected(task: Any, weight_size: int, size: int) -> None:
 
     for row in loop(0, block.rows):
         for column in loop(0, block.columns):
-            cell = row * job.row_stride, column * job.column_stride
+            cell = row * job.stride.rows, column * job.stride.columns
             window = functools.partial(read_x, task.scratch + offset(cell, job.staged[2:]))
             pixel = (at.rows + row) * job.grid.whole.columns + at.columns + column
-            for first in loop(0, block.channels, _CHAINS):
+            for first in loop(0, block.channels, CHAINS):
                 checkpoint(task.watch)
-                channels = [minimum(first + i, block.channels - 1) for i in range(_CHAINS)]
+                channels = [minimum(first + i, block.channels - 1) for i in range(CHAINS)]
                 outputs = [pixel * block.channels + channel for channel in channels]
                 filters = [
                     functools.partial(read, task.weights + output * taps * weight_size)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...ir.trace import branches
+from ...ir.layout import Address, Routine
 from ...rules.axes import Axes, offset
 from ..engine.blocks import Grid
 from ..engine.copy import Copy
@@ -12,22 +12,25 @@ from ..engine.stage import Stage
 from .channelwise import locate_axes
 
 
-class Shifting(NamedTuple):
+class Stride(NamedTuple):
+    rows: int
+    columns: int
+
+
+class ShiftJob(NamedTuple):
     grid: Grid  # groups are channels
-    stage: int
-    staging: int  # whose scratch is the output
+    stage: Routine
+    staging: Address  # whose scratch is the output
     out: Axes
 
 
-class Sampling(NamedTuple):
+class SampleJob(NamedTuple):
     grid: Grid  # over the coarse array, an image to a block
     coarse: Axes
     fine: Axes
-    row_stride: int
-    column_stride: int
-    upward: int
-    copy: int
-    zero: int  # the address of one
+    stride: Stride
+    copy: Routine
+    zero: Address
 
 
 @task_routine("x", "shift", "out")
@@ -36,34 +39,33 @@ def shift(task: Any) -> None:
 
     The shift is an operand, so that one job serves every shift.
     """
-    job = load_record(task.details, Shifting)
+    job = load_record(task.details, ShiftJob)
     at, shape = locate_axes(job.grid, task.number)
-    to = task.out + offset(at, job.out)
     down, right = (load_record(task.shift, int, axis) for axis in (0, 1))
     start = at._replace(rows=at.rows - down, columns=at.columns - right)
+    to = task.out + offset(at, job.out)
     call_routine(job.stage, Stage(job.staging, task.x, to, start, shape, 0))
 
 
-def stretched(axes: Any, job: Any) -> Axes:
-    """A shape or strides, times the job's stride along the rows and the columns."""
-    return Axes(axes[0], axes[1], axes.rows * job.row_stride, axes.columns * job.column_stride)
+def stretched(axes: Any, stride: Any) -> Axes:
+    """A shape or strides, times the stride along the rows and the columns."""
+    return Axes(axes.images, axes.channels, axes.rows * stride[0], axes.columns * stride[1])
 
 
 @task_routine("x", "phases", "out")
-def sample(task: Any) -> None:
-    """Copy one grid of the fine array to or from the coarse one."""
-    job = load_record(task.details, Sampling)
+def sample(task: Any, upward: bool) -> None:
+    """Copy one grid of the fine array to the coarse one, or back between zeros."""
+    job = load_record(task.details, SampleJob)
     at, shape = locate_axes(job.grid, task.number)
-    row, column = (load_record(task.phases, int, 2 * at.images + axis) for axis in (0, 1))
-    grid, phase = stretched(job.fine, job), row * job.fine.rows + column * job.fine.columns
+    phase = offset(load_record(task.phases, Stride, at.images), job.fine[2:])
+    grid = stretched(job.fine, job.stride)
     fine, coarse = offset(at, grid), offset(at, job.coarse)
-    for upward in branches(job.upward > 0):
-        if upward:
-            zeros = Copy(
-                stretched(shape, job), job.zero, Axes(0, 0, 0, 0), task.out + fine, job.fine
-            )
-            call_routine(job.copy, zeros)
-            block = Copy(shape, task.x + coarse, job.coarse, task.out + fine + phase, grid)
-        else:
-            block = Copy(shape, task.x + fine + phase, grid, task.out + coarse, job.coarse)
-        call_routine(job.copy, block)
+    if upward:
+        zeros = job.zero, Axes(0, 0, 0, 0)
+        call_routine(
+            job.copy, Copy(stretched(shape, job.stride), *zeros, task.out + fine, job.fine)
+        )
+        source, target = (task.x + coarse, job.coarse), (task.out + fine + phase, grid)
+    else:
+        source, target = (task.x + fine + phase, grid), (task.out + coarse, job.coarse)
+    call_routine(job.copy, Copy(shape, *source, *target))

@@ -1,60 +1,22 @@
-"""Sweep a chunk of some planes, and combine their cells into the planes' states."""
+"""Sweep a band of some planes, a chunk at a time, and combine their cells into their states."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...ir.trace import (
-    F64,
-    I64,
-    Cell,
-    Value,
-    constant,
-    loop,
-    maximum,
-    select,
-    shuffle,
-    size_of,
-    when,
-)
+from ...ir.trace import I64, Cell, Value, constant, loop, maximum, select, shuffle, size_of, when
+from ...rules.axes import Axes, offset
 from ...rules.formats import stored_type
-from ...rules.reductions import STATE_WORDS, lowest
-from ..engine.copy import vectors
-from ..engine.memory import any_lane, first_lanes, load, prefetch, store
-from .channelwise import fold_lanes
-
-RESULT, WORDS = STATE_WORDS, STATE_WORDS + 1  # the result follows the words of a state
-
-
-class State(NamedTuple):
-    """An array for each word of the planes' states, and one more for their results."""
-
-    address: int
-    pitch: int  # between the arrays
-    images: int
-    channels: int
-    area: int  # cells in a whole plane
-    bits: int  # see `reductions.step_bits`
-    is_partial: int  # whether the results are there already, apart from those that are NaN
+from ...rules.reductions import lowest
+from ..engine.blocks import locate
+from ..engine.copy import Copy, vectors
+from ..engine.interrupts import checkpoint
+from ..engine.memory import first_lanes, load, prefetch, store
+from ..engine.records import call_routine
+from .channelwise import fold_lanes, locate_axes
 
 
-class Chunk(NamedTuple):
-    """Some cells of each of a task's planes. Either `channel_step` or `cell_step` is one value."""
-
-    state: State
-    address: int
-    image_step: int
-    channel_step: int
-    cells: int
-    cell_step: int
-    is_first: int
-    ahead: int  # from each cell to one that will be read soon
-
-
-Place = tuple[Value, Value, Value | None]  # an address, a plane's number, and a count of planes
-
-
-class Word(NamedTuple):
-    """How terms are combined into one word of the state."""
+class StateWord(NamedTuple):
+    """One word of a plane's state, and how terms are combined into it."""
 
     number: int
     element: Any  # the terms' type; the state holds an int64 or a float64
@@ -68,64 +30,105 @@ class Word(NamedTuple):
         return total + term if self.adds else maximum(total, term)
 
 
-class Sweep(NamedTuple):
-    """Walks a chunk with `width` neighbouring planes in a vector, and as many cells as then fit.
+class PlaneGroup(NamedTuple):
+    """One chunk of the neighbouring planes that share a vector."""
+
+    address: Value
+    cells: Value
+    is_first_chunk: Value
+    first_plane: Value
+    planes: Value | None  # how many lanes hold a plane, unless all do
+
+
+class PlaneBand:
+    """A task's cells. A vector holds `width` planes, and as many cells of each as then fit.
 
     Unless they fill the vector, `width` is 1 or all of an image's channels.
     """
 
-    chunk: Any
-    form: str
-    width: int
+    def __init__(self, task: Any, job: Any, form: str, width: int) -> None:
+        self.task, self.job, self.form, self.width = task, job, form, width
+        self.lanes = fold_lanes(int(form[2:]))
+        (self.number, *start), (_, *shape) = locate(job.grid, task.number)
+        self.start: Any = Axes(*start)
+        self.shape: Any = Axes(*shape)
+        self._staged_chunk = Cell(constant(-1))  # a second pass may find it still in scratch
 
-    @property
-    def lanes(self) -> int:
-        return fold_lanes(int(self.form[2:]))
+    def slot(self, word: int, plane: Value, size: int = 8) -> Value:
+        """Scratch starts with an array for each word of the states."""
+        return self.task.scratch + word * self.job.word_bytes + plane * size
 
-    def planes(self) -> Iterator[Place]:
-        chunk, state = self.chunk, self.chunk.state
-        for image in loop(0, state.images):
-            groups: Any = ((channel, None) for channel in loop(0, state.channels, self.width))
-            is_across = self.width == self.lanes
-            for channel, count in vectors(state.channels, self.lanes) if is_across else groups:
-                address = chunk.address + image * chunk.image_step + channel * chunk.channel_step
-                yield address, image * state.channels + channel, count
+    def groups(self) -> Iterator[PlaneGroup]:
+        job, task, (images, channels, _, _) = self.job, self.task, self.shape
+        bands, is_staged = job.grid.whole.outputs, job.convert.differs(0)
+        first, stop = (job.chunk_count * edge // bands for edge in (self.number, self.number + 1))
+        for number in loop(first, stop):
+            checkpoint(task.watch)
+            corner, chunk = locate_axes(job.chunks, number)
+            source = task.x + offset(self.start, job.x) + offset(corner, job.x)
+            staged = task.scratch + job.staged_at
+            with when(is_staged & self._staged_chunk.value.differs(number)):
+                shape = Axes(images, channels, chunk.rows, chunk.columns)
+                call_routine(job.convert, Copy(shape, source, job.x, staged, job.cells))
+                self._staged_chunk.value = number
+            for image in loop(0, images):
+                whole: Any = ((channel, None) for channel in loop(0, channels, self.width))
+                is_across = self.width == self.lanes
+                for channel, count in vectors(channels, self.lanes) if is_across else whole:
+                    place = image * job.cells.images + channel * job.cells.channels
+                    yield PlaneGroup(
+                        address=select(is_staged, staged, source) + place,
+                        cells=chunk.rows * chunk.columns,
+                        is_first_chunk=number.equals(first),
+                        first_plane=image * channels + channel,
+                        planes=count,
+                    )
 
-    def pending(self) -> Iterator[Place]:
-        """The `planes` that lack a result."""
-        for place in self.planes():
-            is_pending = Cell(self.chunk.state.is_partial.equals(0))
-            with when(~is_pending.value):
-                results = self.read(RESULT, place, F64)
-                lacks = ~results.equals(results)
-                is_pending.value = any_lane(lacks) if lacks.is_vector else lacks
-            with when(is_pending.value):
-                yield place
-
-    def read(self, word: int, place: Place, element: Any = I64) -> Value:
-        return load(slot(self.chunk.state, word, place[1]), element, self.width, place[2])
+    def read(self, word: int, group: PlaneGroup, element: Any) -> Value:
+        return load(self.slot(word, group.first_plane), element, self.width, group.planes)
 
     def spread(self, value: Value) -> Value:
         """A value for each plane, in every lane that holds a cell of that plane."""
         picks = [lane % self.width for lane in range(self.lanes)]
         return shuffle(value, value, picks) if value.is_vector else value
 
-    def _cells(self, place: Place) -> Iterator[tuple[Value, Value | None, bool]]:
+    def reduce(
+        self, group: PlaneGroup, words: Sequence[StateWord], terms: Callable[[Value], list[Value]]
+    ) -> None:
+        """Combine the `terms` of every cell into some words of the states."""
+        totals = [Cell(constant(word.identity, word.element, self.lanes)) for word in words]
+        for address, count, is_tail in self._vectors(group):
+            values = load(address, stored_type(self.form), self.lanes, count)
+            if words[-1].adds or self.width == self.lanes:  # maxima along a row keep up without
+                prefetch(address + self.job.ahead)
+            for word, total, term in zip(words, totals, terms(values), strict=False):
+                if is_tail:
+                    term = select(Value(first_lanes(count, self.lanes)), term, word.identity)
+                total.value = word.combine(total.value, term)
+        for word, total in zip(words, totals, strict=True):
+            value = self._across_lanes(total.value, word)
+            total = Cell(value if value.is_float else value.cast("sext", I64))
+            with when(~group.is_first_chunk):
+                earlier = self.read(word.number, group, total.value.element)
+                total.value = word.combine(total.value, earlier)
+            store(self.slot(word.number, group.first_plane), total.value, group.planes)
+
+    def _vectors(self, group: PlaneGroup) -> Iterator[tuple[Value, Any, bool]]:
         """Each vector's address, how many lanes to read, and whether the others must not count."""
-        chunk, (start, _, planes) = self.chunk, place
+        start, cell_bytes, size = group.address, self.job.cells.columns, int(self.form[2:])
         if self.width == self.lanes:
-            for cell in loop(0, chunk.cells):
-                yield start + cell * chunk.cell_step, planes, False
+            for cell in loop(0, group.cells):
+                yield start + cell * cell_bytes, group.planes, False
             return
-        size, end = int(self.form[2:]), start + chunk.cells * chunk.cell_step
-        step, rest = (self.lanes - self.lanes % self.width) * size, Cell(start)
+        step = (self.lanes - self.lanes % self.width) * size
+        end, tail = start + group.cells * cell_bytes, Cell(start)
         for address in loop(start, end - (self.lanes * size - 1), step):
             yield address, None, False
-            rest.value = address + step
-        for address in loop(rest.value, end, step):
+            tail.value = address + step
+        for address in loop(tail.value, end, step):
             yield address, (end - address) >> size.bit_length() - 1, True
 
-    def _gathered(self, total: Value, word: Word) -> Value:
+    def _across_lanes(self, total: Value, word: StateWord) -> Value:
         """Combine the lanes of each plane, half of them at a time."""
         cells = self.lanes // self.width
         while cells > 1:
@@ -136,36 +139,3 @@ class Sweep(NamedTuple):
             total = word.combine(low, high) if kept > 1 else word.combine(low[0], high[0])
             cells = kept // self.width
         return total
-
-    def reduce(
-        self, place: Place, words: Sequence[Word], terms: Callable[[Value], Sequence[Value]]
-    ) -> None:
-        """Combine the `terms` of every cell into some words of the state."""
-        chunk, lanes = self.chunk, self.lanes
-        totals = [Cell(constant(word.identity, word.element, lanes)) for word in words]
-        for address, count, is_tail in self._cells(place):
-            values = load(address, stored_type(self.form), lanes, count)
-            if words[-1].adds or self.width == lanes:  # maxima along a row keep up without
-                prefetch(address + chunk.ahead)
-            for word, total, term in zip(words, totals, terms(values), strict=False):
-                if is_tail and count is not None:
-                    term = select(Value(first_lanes(count, lanes)), term, word.identity)
-                total.value = word.combine(total.value, term)
-        for word, total in zip(words, totals, strict=True):
-            value = self._gathered(total.value, word)
-            total = Cell(value if value.is_float else value.cast("sext", I64))
-            with when(chunk.is_first.equals(0)):
-                before = self.read(word.number, place, total.value.element)
-                total.value = word.combine(total.value, before)
-            store(slot(chunk.state, word.number, place[1]), total.value, place[2])
-
-
-def slot(state: Any, word: int, plane: Value, size: int = 8) -> Value:
-    return state.address + word * state.pitch + plane * size
-
-
-def each_vector(state: Any) -> Iterator[tuple[Value, int, Value]]:
-    """Over all of the planes' states: the first plane, the lanes, and how many planes are left."""
-    planes, lanes = state.images * state.channels, fold_lanes(8)
-    for first in loop(0, planes, lanes):
-        yield first, lanes, planes - first

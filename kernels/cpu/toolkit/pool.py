@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import Cell, Value, branches, constant, loop, minimum, select, shuffle, splat, when
 from ...rules.axes import Axes, offset
 from ...rules.formats import stored_type
@@ -10,31 +11,29 @@ from ..engine.blocks import Grid
 from ..engine.compiler import traced_routine
 from ..engine.copy import Copy, arranged, load_every, swap_if, walk
 from ..engine.finish import Finish
-from ..engine.interrupts import checkpoint
 from ..engine.launch import task_routine
 from ..engine.memory import store
 from ..engine.records import call_routine, load_record
 from ..engine.stage import Stage
 from .channelwise import choose, fold_lanes, locate_axes
 
-_ABREAST = 4
+ABREAST = 4
 _Place = tuple[Value, Value]  # the addresses of a window and of its result
 
 
-class Taps(NamedTuple):
+class WindowSide(NamedTuple):
     cells: int
     step: int  # in bytes
 
 
-class Fold(NamedTuple):
+class WindowFold(NamedTuple):
     block: Copy  # from each window's first cell to its result
-    down: Taps
-    across: Taps
+    down: WindowSide
+    across: WindowSide
     divisor: int  # of a sum
-    watch: int
 
 
-class Motion(NamedTuple):
+class PoolAxis(NamedTuple):
     """How the window moves along one axis."""
 
     size: int
@@ -43,24 +42,23 @@ class Motion(NamedTuple):
     before: int
 
 
-class Pooling(NamedTuple):
+class PoolJob(NamedTuple):
     grid: Grid  # groups are channels
-    rows: Motion
-    columns: Motion
+    rows: PoolAxis
+    columns: PoolAxis
     x: Axes
     reads_x: int  # whether windows clear of the padding can be folded where they lie
-    stage: int
-    staging: int
+    stage: Routine
+    staging: Address
     staged: Axes
-    fold_down: int
-    fold_across: int
-    by_pixel: int  # whether `fold_across` takes a row's columns and channels as one axis
-    column_offset: int  # where in scratch each column's result waits; 0 to fold in one pass
+    fold_down: Routine  # 0 if `fold_across` takes whole windows
+    columns_at: int  # where in scratch each column's result waits for `fold_across`
     column_strides: Axes
-    result_offset: int  # where in scratch results wait for `finish`; 0 if they are made in `out`
+    fold_across: Routine
+    results_at: int  # where in scratch the results wait for `finish`
     result_strides: Axes
-    finish: int
-    finishing: int
+    finish: Routine  # 0 if the results are made in `out`
+    finishing: Address
 
 
 def _joined(parts: list[Value]) -> Value:
@@ -73,14 +71,18 @@ def _joined(parts: list[Value]) -> Value:
     return parts[0]
 
 
-@traced_routine(Fold)
-def fold(job: Any, form: str, averages: bool, step: int, group: int, is_slow: bool) -> None:
+@traced_routine(WindowFold)
+def fold(job: Any, form: str, averages: bool, step: int, group: int) -> None:
     """target = the fold of source[down, across], with the target's fastest axis in the lanes.
 
     Along that axis, vectors take every `step`th `group` of values: a pixel with few channels.
-    Only a slow fold has checkpoints, which cost a small window up to a third of its time.
     """
     block, size = job.block, int(form[2:])
+    shape, source, target = block.shape, block.source_strides, block.target_strides
+    if group > 1:  # a row's pixels and their channels become one axis
+        shape = shape._replace(channels=constant(1), columns=shape.columns * group)
+        source = source._replace(columns=source.channels * step)
+        target = target._replace(columns=target.channels)
 
     def windows(places: list[_Place], lanes: int, count: Value | None) -> None:
         """A fold is one chain, so several vectors go through it side by side."""
@@ -102,25 +104,21 @@ def fold(job: Any, form: str, averages: bool, step: int, group: int, is_slow: bo
     def sweep(lanes: int) -> None:
         """Abreast along each line while that lasts, then the ends of several lines abreast."""
         used = lanes - lanes % group
-        whole = inner.length - inner.length % (_ABREAST * used)
+        whole = inner.length - inner.length % (ABREAST * used)
         for corner in walk(outer, block.source, block.target):
-            for first in loop(0, lines.length, _ABREAST):
-                if is_slow:
-                    checkpoint(job.watch)
-                stop = minimum(first + _ABREAST, lines.length)
+            for first in loop(0, lines.length, ABREAST):
+                stop = minimum(first + ABREAST, lines.length)
                 for line in loop(first, select(whole > 0, stop, 0)):
                     start = _along(corner, lines, line)
-                    for i in loop(0, whole, _ABREAST * used):
-                        places = [_along(start, inner, i + n * used) for n in range(_ABREAST)]
+                    for i in loop(0, whole, ABREAST * used):
+                        places = [_along(start, inner, i + n * used) for n in range(ABREAST)]
                         windows(places, lanes, None)
-                ends = [
-                    _along(corner, lines, minimum(first + n, stop - 1)) for n in range(_ABREAST)
-                ]
+                ends = [_along(corner, lines, minimum(first + n, stop - 1)) for n in range(ABREAST)]
                 for i in loop(whole, inner.length, used):
                     count = minimum(inner.length - i, used) if lanes > 1 else None
                     windows([_along(end, inner, i) for end in ends], lanes, count)
 
-    *outer, lines, inner = arranged(block.shape, block.source_strides, block.target_strides)
+    *outer, lines, inner = arranged(shape, source, target)
     for n in (1, 0):  # merging axes leaves some of length 1
         outer[n], lines = swap_if(lines.length.equals(1), outer[n], lines)
     fits = inner.target.equals(size) & inner.source.equals(step * size)
@@ -132,16 +130,16 @@ def _along(place: _Place, axis: Any, cells: Value) -> _Place:
     return place[0] + cells * axis.source, place[1] + cells * axis.target
 
 
-def _reach(motion: Any, first: Value, outputs: Value) -> tuple[Value, Value, Value]:
+def _reach(axis: Any, first: Value, outputs: Value) -> tuple[Value, Value, Value]:
     """The first cell that some outputs read, how many they span, and whether all are in `x`."""
-    start = first * motion.stride - motion.before
-    cells = (outputs - 1) * motion.stride + motion.taps
-    return start, cells, (start >= 0) & (start + cells <= motion.size)
+    start = first * axis.stride - axis.before
+    cells = (outputs - 1) * axis.stride + axis.taps
+    return start, cells, (start >= 0) & (start + cells <= axis.size)
 
 
 @task_routine("x", "out")
 def pool(task: Any) -> None:
-    job = load_record(task.details, Pooling)
+    job = load_record(task.details, PoolJob)
     rows, columns = job.rows, job.columns
     at, shape = locate_axes(job.grid, task.number)
     top, _, rows_inside = _reach(rows, at.rows, shape.rows)
@@ -151,32 +149,22 @@ def pool(task: Any) -> None:
     with when(~in_place):
         call_routine(job.stage, Stage(job.staging, task.x, task.scratch, at, shape, 0))
     corner = task.x + offset(at._replace(rows=top, columns=left), job.x)
-    source: Any = select(in_place, corner, task.scratch)
-    cells = choose(in_place, job.x, job.staged)
-    down: Any = Taps(rows.taps, cells.rows)
-    steps = cells._replace(rows=cells.rows * rows.stride)
+    source, cells = select(in_place, corner, task.scratch), choose(in_place, job.x, job.staged)
+    steps, down = cells._replace(rows=cells.rows * rows.stride), WindowSide(rows.taps, cells.rows)
 
-    by_column, column_results = job.column_offset > 0, task.scratch + job.column_offset
-    with when(by_column):
-        wide = shape._replace(columns=width)
-        block = Copy(wide, source, steps, column_results, job.column_strides)
-        call_routine(job.fold_down, Fold(block, down, Taps(1, 0), 1, task.watch))
-    source = select(by_column, column_results, source)
-    steps = choose(by_column, job.column_strides, steps)
-    down = down._replace(cells=select(by_column, 1, down.cells))
+    has_two_passes, by_column = job.fold_down.differs(0), task.scratch + job.columns_at
+    with when(has_two_passes):
+        block = Copy(shape._replace(columns=width), source, steps, by_column, job.column_strides)
+        call_routine(job.fold_down, WindowFold(block, down, WindowSide(1, 0), divisor=1))
+    source = select(has_two_passes, by_column, source)
+    steps = choose(has_two_passes, job.column_strides, steps)
+    down = down._replace(cells=select(has_two_passes, 1, down.cells))
 
-    waits, in_out = job.result_offset > 0, task.out + offset(at, job.result_strides)
-    result: Any = select(waits, task.scratch + job.result_offset, in_out)
-    across = Taps(columns.taps, steps.columns)
+    is_finished, in_out = job.finish.differs(0), task.out + offset(at, job.result_strides)
+    results = select(is_finished, task.scratch + job.results_at, in_out)
+    across = WindowSide(columns.taps, steps.columns)
     steps = steps._replace(columns=steps.columns * columns.stride)
-    by_pixel, strides = job.by_pixel > 0, job.result_strides
-    block = Copy(
-        choose(by_pixel, shape._replace(channels=1, columns=shape.channels * shape.columns), shape),
-        source,
-        choose(by_pixel, steps._replace(columns=steps.channels * columns.stride), steps),
-        result,
-        choose(by_pixel, strides._replace(columns=strides.channels), strides),
-    )
-    call_routine(job.fold_across, Fold(block, down, across, rows.taps * columns.taps, task.watch))
-    with when(waits):
-        call_routine(job.finish, Finish(job.finishing, result, task.out, at, shape))
+    block = Copy(shape, source, steps, results, job.result_strides)
+    call_routine(job.fold_across, WindowFold(block, down, across, rows.taps * columns.taps))
+    with when(is_finished):
+        call_routine(job.finish, Finish(job.finishing, results, task.out, at, shape))

@@ -1,52 +1,34 @@
-"""What the plans of the toolkit's operations share."""
+"""Extend a planner to complex arrays, if it may treat their real and imaginary parts apart."""
 
-import dataclasses
+from dataclasses import replace
 
 import numpy as np
 
-from ...kernels.cpu.engine.blocks import Extent
 from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
 from ...problem.convolution import Problem
-from ...problem.dtypes import DType, format_of
-from ...problem.geometry import Slide
+from ...problem.dtypes import format_of
 from ...program.steps import Step
-from ..engine import jobs
-from ..engine.blocking import Blocking
 from ..engine.jobs import Planned, Planner
 
 
-def whole_of(shape: Axes) -> Extent:
-    return Extent(1, *shape)
-
-
-def repeated(one: Blocking, times: int, available: int) -> Blocking:
-    """The blocking of a job that is `times` jobs like `one`."""
-    cycles = one.cycles * one.threads * times
-    return jobs.spread(one.tasks * times, cycles, available)._replace(block=one.block)
-
-
 def by_parts(planner: Planner) -> Planner:
-    """Extend a planner to complex arrays, whose real and imaginary parts it treats apart."""
+    """Plan a step for each part."""
 
     def plan(step: Step, available: int) -> Planned:
         problem, (x, *others, out) = step.problem, step.operands
         if problem.x.dtype.kind != "c":
             yield from planner(step, available)
             return
-        imaginary = (
-            x.at(problem.x.dtype.itemsize // 2),
-            *others,
-            out.at(problem.out.dtype.itemsize // 2),
-        )
-        for part, operands in (("real", step.operands), ("imag", imaginary)):
+        x, out = x.at(problem.x.dtype.itemsize // 2), out.at(problem.out.dtype.itemsize // 2)
+        for part, operands in (("real", step.operands), ("imag", (x, *others, out))):
             yield from planner(Step(step.operation, _part_of(problem, part), operands), available)
 
     return plan
 
 
 def as_real(planner: Planner) -> Planner:
-    """`by_parts`, but in one job where the parts can pass for neighbouring channels."""
+    """`by_parts`, but in one step where the parts can pass for neighbouring channels."""
 
     def plan(step: Step, available: int) -> Planned:
         paired = _paired(step.problem) if step.problem.x.dtype.kind == "c" else None
@@ -56,7 +38,7 @@ def as_real(planner: Planner) -> Planner:
 
 
 def _paired(problem: Problem) -> Problem | None:
-    """Each channel as two, or else as an image of two channels."""
+    """Each channel as two channels if they come last, or else as an image of two channels."""
     real = _part_of(problem, "real")
     arrays, (images, channels, _, _) = (real.x, real.out), real.x.shape
     if any(slide.fill.real != slide.fill.imag for slide in problem.slides):
@@ -71,21 +53,11 @@ def _paired(problem: Problem) -> Problem | None:
         View(Axes(*sides, *shape[2:]), Axes(strides[outer], dtype.itemsize, *strides[2:]), dtype)
         for shape, strides, dtype in arrays
     )
-    return dataclasses.replace(real, x=x, out=out)
+    return replace(real, x=x, out=out)
 
 
 def _part_of(problem: Problem, part: str) -> Problem:
-    def halved(dtype: DType) -> DType:
-        return np.dtype(format_of(dtype))
-
-    def filled(slide: Slide) -> Slide:
-        return slide._replace(fill=getattr(slide.fill, part))
-
-    result = halved(problem.out.dtype)
-    return dataclasses.replace(
-        problem,
-        x=problem.x._replace(dtype=halved(problem.x.dtype)),
-        out=problem.out._replace(dtype=result),
-        slides=tuple(map(filled, problem.slides)),
-        types=problem.types._replace(reads_complex=False, rounded=result, result=result),
-    )
+    x, out = (a._replace(dtype=np.dtype(format_of(a.dtype))) for a in (problem.x, problem.out))
+    slides = tuple(slide._replace(fill=getattr(slide.fill, part)) for slide in problem.slides)
+    types = problem.types._replace(reads_complex=False, rounded=out.dtype, result=out.dtype)
+    return replace(problem, x=x, out=out, slides=slides, types=types)
