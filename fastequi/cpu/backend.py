@@ -15,13 +15,13 @@ from .engine import jobs
 from .engine.jobs import Launch, Planned, Planner, Script
 from .toolkit import local, moving, planes, pooling
 from .transposed import folding, phases
-from .weight_grad import fft
+from .weight_grad import tilings
 
 _PLANNERS: dict[str, Planner] = {
     "convolution": convolution,
     "phases": phases.phases,
     "fold": folding.fold,
-    "weight gradient": fft.weight_gradient,
+    "weight gradient": tilings.weight_gradient,
     "max": pooling.windows,
     "average": pooling.windows,
     "global max": planes.whole_planes,

@@ -1,8 +1,8 @@
-"""Plan the sums of a weight's gradient: chunks, blocks and the job. See weight_tiles.py."""
+"""What the tilings of a weight's gradient share: a task's block, its scratch and the job."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,225 +11,146 @@ from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
-from ...kernels.cpu.engine.target import LINE_BYTES, VECTOR_BYTES
-from ...kernels.cpu.weight_grad.splits import Factor, Results, WeightGrad, weight_grad
+from ...kernels.cpu.engine.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
+from ...kernels.cpu.weight_grad.splits import Factor, KernelSize, SplitJob, sum_split
+from ...kernels.ir.layout import Routine
 from ...kernels.rules.axes import Axes
 from ...problem.arrays import View, c_strides
 from ...problem.convolution import Problem
 from ...problem.dtypes import DType
-from ...problem.geometry import ceil_div, pointwise, round_up
+from ...problem.geometry import pointwise, round_up
 from ...problem.gradients import real_shape
-from ..engine import jobs, staging, threads
-from ..engine.blocking import Blocking, finish_time
-
-_STAGING_CYCLES = 4  # for each vector
-_SPLIT_BYTES = 16 << 20  # of all the splits' weights together
-
-
-def evenly(total: int, most: int, unit: int = 1) -> int:
-    """The size of the fewest equal parts of about `most` or less."""
-    return min(total, round_up(ceil_div(total, ceil_div(total, max(most, 1))), unit))
+from ..costs import Counts
+from ..engine import footprints, jobs, staging
+from ..engine.blocking import Cost, choose_blocks
+from .order import Order, count_of
 
 
-class Splits(NamedTuple):
-    splits: int
-    work: jobs.Work  # on x, the output's gradient and the splits' sums
-
-
-def results(problem: Problem) -> Results:
-    size, shape = problem.types.precision.itemsize, real_shape(problem)
-    strides, split = Axes(*c_strides(shape, size)), math.prod(shape) * size
-    if not problem.options.flip:
-        return Results(0, split, strides)
-    turned = strides._replace(rows=-strides.rows, columns=-strides.columns)
-    return Results((problem.area - 1) * size, split, turned)
-
-
-def grad_staging(
-    tables: Tables, problem: Problem, chunk: Extent, strides: Axes, staged: DType
-) -> int:
-    grad, types = problem.out, problem.types._replace(reads_complex=problem.out.dtype.kind == "c")
-    rows, columns = pointwise(grad.shape.rows), pointwise(grad.shape.columns)
-    lines = staging.dense_line(rows, chunk.rows), staging.dense_line(columns, chunk.columns)
-    return staging.staging(tables, grad, (rows, columns), lines, strides, types, staged)
-
-
-class _Scratch(NamedTuple):
+class SplitScratch(NamedTuple):
     x: Axes  # strides
     grad: Axes
     sums: Axes
-    starts: tuple[int, int, int, int]  # of the gradient, the sums, the pixels, and the end
+    ends: list[int]  # of those three, and of the tiling's own part
 
 
-class SplitSums(ABC):
-    """A block is an `Extent` of outputs, splits, groups and inputs; a chunk, one of pixels."""
+class Tiling(ABC):
+    """A block is an `Extent` of outputs, splits as images, groups, and inputs as rows."""
 
-    chunk_pixels: int
-    split_pixels: int  # the fewest that repay writing a split's sums and adding them again
-    budget: int  # bytes of scratch
-    output_grain = input_grain = 2  # the parts of a complex channel stay together
-    group_grain: int = 1
-    depth = 1
-    x_interleaved = grad_interleaved = True
-    across_pixels = False
-    pixel_bytes = 0
+    grain: Extent  # which keeps the two parts of a complex channel together
+    lines: tuple[staging.Line, ...]
+    x_interleaved = grad_interleaved = False  # in scratch
+    row_multiple = VECTOR_BYTES  # of a planar row there
     reads_grad_in_place = False
+    overhangs = False  # whether tiles multiply bytes of scratch that nothing has written
+    most_bytes = L2_BYTES
+    own_bytes = spare_rows = 0  # of scratch, and of x below a chunk
 
-    def __init__(self, problem: Problem, most_splits: int) -> None:
-        self.problem, self.size = problem, problem.types.precision.itemsize
-        self.lanes, self.shape = target.lanes(self.size), real_shape(problem)
-        self.outputs = self.shape.images // problem.groups
-        self.arrange()
-        images, _, height, width = problem.out.shape
-        self.pixels = Extent(1, images, 1, height, width)
-        # At least twice the kernel's height, or chunks would stage mostly each other's rows.
-        reach = 2 * ceil_div(problem.rows.span, problem.rows.stride)
-        least_rows = min(height, max(min(8, self.chunk_pixels // self.lanes), reach))
-        columns = evenly(width, max(self.chunk_pixels // least_rows, self.lanes), self.lanes)
-        rows = evenly(height, max(self.chunk_pixels // columns, least_rows))
-        self.chunk = Extent(
-            1, evenly(images, self.chunk_pixels // (rows * columns)), 1, rows, columns
-        )
-        self.chunk_count = math.prod(map(ceil_div, self.pixels, self.chunk))
-        most = min(
-            self.chunk_count,
-            most_splits,
-            math.prod(self.pixels) // self.split_pixels,
-            _SPLIT_BYTES // (math.prod(self.shape) * self.size),
-        )
-        self.splits = 1 << max(most, 1).bit_length() - 1
-        down = staging.dense_line if self.depth > 1 else staging.any_line
-        along = staging.phased_line if self.across_pixels else staging.any_line
-        self.lines = down(problem.rows, rows), along(problem.columns, columns)
-
-    @abstractmethod
-    def arrange(self) -> None:
-        """Set the attributes above."""
+    def __init__(self, problem: Problem, order: Order, staged: DType) -> None:
+        self.problem, self.order, self.chunk = problem, order, order.chunks.block
+        self.staged, self.size, shape = staged, staged.itemsize, real_shape(problem)
+        self.lanes, self.inputs = target.lanes(self.size), shape.channels
+        self.outputs = shape.images // problem.groups
+        self.whole = Extent(self.outputs, order.splits, problem.groups, self.inputs, 1)
+        self.largest = self.whole._replace(images=1)
 
     @abstractmethod
     def sums(self, block: Extent) -> tuple[Axes, int]:
         """The strides of a block's finished sums, and the bytes that they need on the way."""
 
     @abstractmethod
-    def tile(
-        self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
-    ) -> dict[str, int]:
-        """The fields of `WeightGrad` for the tile. `cells` are the staged taps' (input, u, v)."""
+    def tile(self, tables: Tables, block: Extent, scratch: SplitScratch) -> tuple[Routine, Any]:
+        """A routine of `Products`, and its record."""
 
-    def strides(self, shape: Axes, interleaved: bool) -> Axes:
-        if interleaved:
-            return staging.interleaved_strides(shape, self.size)
-        return staging.planar_strides(shape, self.size, VECTOR_BYTES if self.across_pixels else 1)
+    def count_products(self, counts: Counts, block: Extent) -> None:
+        """Of one chunk."""
+        weights = block.groups * block.outputs * block.rows * self.problem.area
+        counts.multiply_adds += weights * math.prod(self.chunk) / self.lanes
 
-    def staged_at_once(self, array: View, interleaved: bool) -> int:
-        """Planes are turned a vector's worth at a time, so that each is read in one run."""
-        turns = interleaved and not array.is_interleaved
-        return self.lanes if turns else 2 * array.shape.channels
+    def taps(self, block: Extent, staged: Axes) -> Any:
+        """The offset in the staged x of each (input, row, column) of a weight."""
+        rows, columns = (np.array(line.tap_cells) for line in self.lines)
+        window = np.add.outer(rows * staged.rows, columns * staged.columns)
+        return np.add.outer(np.arange(block.rows) * staged.channels, window)
 
-    def scratch(self, block: Extent) -> _Scratch:
-        images, (rows, columns) = self.chunk.images, self.lines
-        shape = Axes(images, block.groups * block.rows, rows.cells, columns.cells)
-        x = self.strides(shape, self.x_interleaved)
-        shape = Axes(images, block.groups * block.outputs, *self.chunk[3:])
-        grad = self.strides(shape, self.grad_interleaved)
-        if self.grad_interleaved:  # with no gaps between rows, short ones are copied as one
-            grad = grad._replace(rows=shape.columns * grad.columns)
+    def factors(self, block: Extent) -> tuple[Axes, Axes]:
+        """The shapes of a chunk of x and of the gradient."""
+        x = Axes(self.chunk.images, block.groups * block.rows, *(each.cells for each in self.lines))
+        return x, Axes(self.chunk.images, block.groups * block.outputs, *self.chunk[3:])
+
+    def scratch(self, block: Extent) -> SplitScratch:
+        shapes, size = self.factors(block), self.size
+        x, grad = (staging.planar_strides(shape, size, self.row_multiple) for shape in shapes)
+        x = staging.interleaved_strides(shapes[0], size) if self.x_interleaved else x
+        grad = staging.pixel_list_strides(shapes[1], size) if self.grad_interleaved else grad
+        # A tile that overhangs reads up to its own width beyond a factor.
+        x_bytes = self.chunk.images * x.images + self.spare_rows * x.rows + self.grain.rows * size
+        grad_bytes = self.chunk.images * grad.images + self.grain.outputs * size
+        if self.reads_grad_in_place:
+            grad, grad_bytes = self.problem.out.strides, 0
         sums, sums_bytes = self.sums(block)
-        sizes = (
-            images * x.images + self.depth * x.rows + self.input_grain * self.size,
-            0 if self.reads_grad_in_place else images * grad.images + self.output_grain * self.size,
-            sums_bytes,
-            math.prod(self.chunk) * self.pixel_bytes,
-        )
-        ends = np.cumsum([round_up(size, LINE_BYTES) for size in sizes]).tolist()
-        return _Scratch(
-            x, self.problem.out.strides if self.reads_grad_in_place else grad, sums, ends
-        )
+        sizes = (round_up(n, LINE_BYTES) for n in (x_bytes, grad_bytes, sums_bytes, self.own_bytes))
+        return SplitScratch(x, grad, sums, list(itertools.accumulate(sizes)))
 
-    def halvings(self, whole: Extent) -> Iterator[Extent]:
-        """Ever smaller blocks. Their channels must be consecutive, so groups are divided first."""
-        block = whole._replace(images=1)
-        while True:
-            yield block
-            if block.groups > 1:
-                axis, grain = 2, self.group_grain
-            elif (
-                block.outputs > max(self.output_grain, block.rows // 2)
-                or block.rows <= self.input_grain
-            ):
-                axis, grain = 0, self.output_grain
-            else:
-                axis, grain = 3, self.input_grain
-            half = round_up(ceil_div(whole[axis], 2 * ceil_div(whole[axis], block[axis])), grain)
-            if half >= block[axis]:
-                return
-            block = block._replace(**{Extent._fields[axis]: half})
-
-    def blocks(self, workers: int) -> Grid:
+    def cost(self, block: Extent) -> Cost:
         """Smaller blocks share the work more evenly, but each stages both factors again."""
-        whole = Extent(self.outputs, self.splits, self.problem.groups, self.shape.channels, 1)
-        spread = math.prod(self.problem.options.stride)
+        if block.groups > 1 and block.rows < self.inputs:  # whose inputs would not be consecutive
+            return Cost(math.inf, 0)
+        counts, scratch = Counts(), self.scratch(block)
+        arrays, shapes = (self.problem.x, self.problem.out), self.factors(block)
+        for array, shape, strides in zip(arrays, shapes, scratch, strict=False):
+            runs, run_bytes = footprints.runs(array, tuple(map(min, shape, array.shape)))
+            counts.touch(runs * run_bytes, footprints.bytes_of(array), runs)
+            if strides is not array.strides:  # unless it is read in place
+                size = array.dtype.itemsize
+                staging.count_copy(counts, shape, array.strides, strides, size, self.size)
+        counts.touch(2 * scratch.ends[1], scratch.ends[-1])
+        self.count_products(counts, block)
+        chunks = count_of(self.order.chunks) * block.images / self.order.splits
+        return Cost(counts.cycles * chunks, scratch.ends[-1])
 
-        def pixel_cycles(block: Extent) -> float:
-            tasks = math.prod(map(ceil_div, whole, block))
-            summing = math.prod(block) * self.problem.area / 2
-            inputs = max(block.groups * block.rows, self.lanes * self.problem.x.is_interleaved)
-            staged = block.groups * block.outputs + inputs * spread + self.lanes
-            fullness = math.prod(whole) / math.prod(block) / tasks
-            return finish_time(summing + _STAGING_CYCLES * staged, tasks, workers, fullness)
+    def factor(self, tables: Tables, array: View, slides: Any, lines: Any, strides: Axes) -> Factor:
+        """How to stage x or the gradient into these strides, at the start of scratch."""
+        types = self.problem.types
+        if array is self.problem.out:
+            types = types._replace(reads_complex=array.dtype.kind == "c")
+        how = staging.staging(tables, array, slides, lines, strides, types, self.staged)
+        # Planes are turned a vector's worth at a time, so that each is read in one run.
+        turns = strides.channels < strides.columns and not array.is_interleaved
+        rows, columns = (s * line.advance for s, line in zip(strides[2:], lines, strict=True))
+        between = strides._replace(rows=rows, columns=columns)
+        return Factor(how, 0, between, self.lanes if turns else 2 * array.shape.channels)
 
-        blocks = list(self.halvings(whole))
-        fitting = [block for block in blocks if self.scratch(block).starts[-1] <= self.budget]
-        return Grid(whole, min(fitting or blocks[-1:], key=pixel_cycles))
-
-    def schedule(self, available: int) -> Splits:
+    def plan(self, available: int) -> jobs.Work:
         problem, tables, precision = self.problem, Tables(), self.problem.types.precision
-        cycles = math.prod(self.shape) * math.prod(self.pixels) / self.lanes
-        grid = self.blocks(workers := threads.worthwhile(cycles, available))
-        scratch, (rows, columns) = self.scratch(grid.block), self.lines
-        staged, slides = scratch.x, problem.slides
-        between = staged._replace(
-            rows=staged.rows * rows.advance, columns=staged.columns * columns.advance
+        blocking = choose_blocks(
+            self.whole, self.grain, self.cost, available, self.largest, most_bytes=self.most_bytes
         )
-        cells = (
-            np.arange(grid.block.rows)[:, None, None] * staged.channels
-            + np.array(rows.tap_cells)[:, None] * staged.rows
-            + np.array(columns.tap_cells) * staged.columns
-        )
-        x = staging.staging(tables, problem.x, slides, self.lines, staged, problem.types, precision)
-        grad = (
-            0
-            if self.reads_grad_in_place
-            else grad_staging(tables, problem, self.chunk, scratch.grad, precision)
-        )
-        details = WeightGrad(
-            grid=grid,
-            chunks=Grid(self.pixels, self.chunk),
-            chunk_count=self.chunk_count,
+        scratch = self.scratch(blocking.block)
+        slides = tuple(map(pointwise, problem.out.shape[2:]))
+        lines = tuple(map(staging.dense_line, slides, self.chunk[3:]))
+        grad = self.factor(tables, problem.out, slides, lines, scratch.grad)
+        grad = grad._replace(staging=0) if self.reads_grad_in_place else grad
+        multiply, tiling = self.tile(tables, blocking.block, scratch)
+        size, shape, ends = precision.itemsize, real_shape(problem), scratch.ends
+        out = Axes(*c_strides(shape, size))
+        details = SplitJob(
+            grid=Grid(self.whole, blocking.block),
+            kernel=KernelSize(problem.rows.taps, problem.columns.taps),
+            chunks=self.order.chunks,
+            chunk_count=count_of(self.order.chunks),
             stage=stage(),
-            x=Factor(x, 0, between, self.staged_at_once(problem.x, self.x_interleaved)),
-            grad=Factor(
-                grad,
-                scratch.starts[0],
-                scratch.grad,
-                self.staged_at_once(problem.out, self.grad_interleaved),
-            ),
-            pixels=scratch.starts[2],
+            x=self.factor(tables, problem.x, problem.slides, self.lines, scratch.x),
+            grad=grad._replace(staged_at=ends[0]),
+            multiply=multiply,
+            tiling=tables.add(tiling),
+            tiling_at=ends[2],
             copy=staging.copier(precision),
             zero=tables.add([0]),
-            cleared=scratch.starts[1] // self.size * self.reads_leftovers(),
-            sums=scratch.starts[1],
-            sums_strides=scratch.sums,
-            kernel_rows=problem.rows.taps,
-            kernel_columns=problem.columns.taps,
-            out=results(problem),
-            **self.tile(tables, grid.block, between, scratch.grad, cells),
+            cleared=ends[1] // size if self.overhangs else 0,
+            sums_at=ends[1],
+            sums=scratch.sums,
+            out=Axes(*out[:2], -out.rows, -out.columns) if problem.options.flip else out,
+            first_tap=(problem.area - 1) * size if problem.options.flip else 0,
+            split_bytes=math.prod(shape) * size,
         )
-        tasks = math.prod(map(ceil_div, *grid))
-        blocking = Blocking(grid.block, tasks, min(workers, tasks), cycles / workers)
-        work = jobs.Work(weight_grad(self.size), details, tables, blocking, scratch.starts[3])
-        return Splits(self.splits, work)
-
-    @abstractmethod
-    def reads_leftovers(self) -> bool:
-        """Whether tiles multiply bytes of scratch that nothing has written."""
+        return jobs.Work(sum_split(size), details, tables, blocking, ends[-1])

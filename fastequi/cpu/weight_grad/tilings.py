@@ -1,210 +1,190 @@
-"""The arrangements of a weight gradient's sums. They differ in what a vector's lanes hold."""
+"""Plan a weight's gradient, in the tiling that its order names."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ...kernels.cpu.conv import fourier
 from ...kernels.cpu.engine import target, tiles
 from ...kernels.cpu.engine.blocks import Extent
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, VECTOR_BYTES
-from ...kernels.cpu.weight_grad.dot_tile import MOST_TAPS, Steps, Walk, dot_tile
-from ...kernels.cpu.weight_grad.splits import Shift
+from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
+from ...kernels.cpu.weight_grad.dot_tile import MOST_TAPS, DotTiling, dot_tile
+from ...kernels.cpu.weight_grad.fft import SpectralTiling, add_spectra
+from ...kernels.cpu.weight_grad.outer_tile import OuterTiling, TapShift, outer_sweeps
+from ...kernels.ir.layout import Routine
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
-from ...problem.geometry import ceil_div, round_up
-from ...problem.gradients import real_shape
-from ..engine import staging
-from .splits import Splits, SplitSums, evenly
+from ...problem.dtypes import FLOAT32, FLOAT64
+from ...problem.geometry import round_up
+from ...program.reduction import adding_splits
+from ...program.steps import Step
+from ..conv import transforms
+from ..costs import Counts
+from ..engine import jobs, staging
+from .order import Order, count_of, evenly, orders, tile_vectors
+from .splits import SplitScratch, Tiling
 
-_MOST_SPLITS = 64
+
+def weight_gradient(step: Step, available: int) -> jobs.Planned:
+    tried = orders(step.problem)
+    sums, adding = adding_splits(step, tried[0].splits)
+    works = (_TILINGS[order.tiling](step.problem, order).plan(available) for order in tried)
+    launches = [jobs.Launch(work, (*step.operands[:2], sums)) for work in works]
+    if len(launches) == 1:
+        return [*launches, *adding]
+    return [jobs.Script(_fft_or_else_direct, launches, (sums,)), *adding]
 
 
-def _tile_vectors(channels: int, lanes: int) -> int:
-    return evenly(ceil_div(channels, lanes), target.REGISTERS // 8)
+def _fft_or_else_direct(by_fft: Any, direct: Any, sums: Any) -> None:
+    by_fft()
+    if np.isnan(sums).any():
+        direct()
 
 
-class _OuterTiles(SplitSums):
-    """A vector's lanes are channels of one factor, and the other's values are broadcast."""
+class _OuterProducts(Tiling):
+    """A vector's lanes are outputs or inputs, and the other factor's values are broadcast."""
 
-    chunk_pixels, split_pixels, budget, pixel_bytes = 512, 1024, L2_BYTES, tiles.TAP_BYTES
-    width: int
+    row_multiple = 1
 
-    def fields(self, tables: Tables, offsets: Any, pitch: int) -> dict[str, int]:
-        """For sites at these offsets, whose sums lie `pitch` bytes apart."""
-        sites = np.zeros((len(offsets), len(tiles.Site._fields)), int)
-        for field, values in (("x", offsets), ("out", np.arange(len(offsets)) * pitch)):
+    def __init__(self, problem: Problem, order: Order) -> None:
+        super().__init__(problem, order, problem.types.precision)
+        self.across_inputs = across_inputs = order.tiling == "inputs"
+        channels = self.inputs if across_inputs else self.outputs
+        self.width = tile_vectors(channels, self.lanes) * self.lanes
+        self.overhangs = channels % self.width > 0
+        self.x_interleaved = across_inputs or problem.x.is_interleaved
+        self.grad_interleaved = not across_inputs or problem.out.is_interleaved
+        if across_inputs:  # several tiles must share the staging of a block's input
+            self.grain = Extent(24, 1, 1, self.width, 1)
+        else:  # part of a pixel is slow to stage
+            self.grain = Extent(self.width, 1, 1, 4 if self.x_interleaved else 2, 1)
+        self.lines = tuple(map(staging.any_line, problem.slides, self.chunk[3:]))
+        self.own_bytes = math.prod(self.chunk) * tiles.TAP_BYTES
+
+    def sums(self, block: Extent) -> tuple[Axes, int]:
+        area, width = self.problem.area, self.problem.columns.taps
+        outputs = block.groups * block.outputs
+        if self.across_inputs:
+            tap = round_up(block.rows * self.size, VECTOR_BYTES)
+            output = staging.spread_out(area * tap)
+            return Axes(output, self.size, width * tap, tap), outputs * output
+        tap = staging.spread_out(outputs * self.size)
+        return Axes(self.size, area * tap, width * tap, tap), block.rows * area * tap
+
+    def tile(self, tables: Tables, block: Extent, scratch: SplitScratch) -> tuple[Routine, Any]:
+        cells = self.taps(block, scratch.x)
+        if self.across_inputs:  # a site is an output, and the tile sweeps once for each tap
+            reads, pitch = np.arange(block.outputs) * scratch.grad.channels, scratch.sums.images
+            taps = enumerate(cells[0].flat)
+            shifts = [TapShift(x, tap * scratch.sums.columns) for tap, x in taps]
+        else:  # a site is one tap of one input
+            reads, pitch, shifts = cells.ravel(), scratch.sums.columns, [TapShift(0, 0)]
+        sites = np.zeros((len(reads), len(tiles.Site._fields)), int)
+        for field, values in (("x", reads), ("out", np.arange(len(reads)) * pitch)):
             sites[:, tiles.Site._fields.index(field)] = values
-        tile = tiles.outer_tile(self.size, True, self.width // self.lanes)
-        return {"tile": tile, "width": self.width, "taps": tables.add(sites)}
+        return outer_sweeps(self.across_inputs), OuterTiling(
+            tile=tiles.outer_tile(self.size, True, self.width // self.lanes),
+            width=self.width,
+            sites=tables.add(sites),
+            sites_per_channel=self.problem.area // len(shifts),
+            shifts=tables.add(shifts),
+            shift_count=len(shifts),
+        )
 
 
-class _OutputTiles(_OuterTiles):
-    """A vector's lanes are output channels."""
+class _DotProducts(Tiling):
+    """A vector's lanes are pixels, or the groups of a depthwise layer that has its channels last.
 
-    def arrange(self) -> None:
-        self.width = self.output_grain = _tile_vectors(self.outputs, self.lanes) * self.lanes
-        self.x_interleaved = self.problem.x.is_interleaved
-        self.input_grain = 4 if self.x_interleaved else 2  # part of a pixel is slow to stage
-        # Under a large stride, a chunk of a few inputs should still fit the cache.
-        staged = math.prod(self.problem.options.stride) * min(self.shape.channels, self.lanes)
-        self.chunk_pixels = min(self.chunk_pixels, max(64, L2_BYTES // (2 * staged * self.size)))
+    A tile makes `depth` sums down each of `width` kernel columns, of any of the block's inputs.
+    """
 
-    def reads_leftovers(self) -> bool:
-        return self.outputs % self.width > 0
-
-    def sums(self, block: Extent) -> tuple[Axes, int]:
-        tap = staging.spread_out(block.groups * block.outputs * self.size)
-        strides = Axes(self.size, self.problem.area * tap, self.shape.columns * tap, tap)
-        return strides, block.rows * strides.channels
-
-    def tile(
-        self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
-    ) -> dict[str, int]:
-        return self.fields(tables, cells.ravel(), self.sums(block)[0].columns) | {
-            "shifts": tables.add(Shift(0, 0)),
-            "taps_per_channel": self.problem.area,
-        }
-
-
-class _InputTiles(_OuterTiles):
-    """A vector's lanes are input channels."""
-
-    def arrange(self) -> None:
-        self.width = self.input_grain = _tile_vectors(self.shape.channels, self.lanes) * self.lanes
-        self.grad_interleaved = self.problem.out.is_interleaved
-        self.output_grain = 24  # several tiles must share the staging of a block's input
-        self.chunk_pixels //= math.prod(self.problem.options.stride)
-
-    def reads_leftovers(self) -> bool:
-        return self.shape.channels % self.width > 0
-
-    def sums(self, block: Extent) -> tuple[Axes, int]:
-        tap = round_up(block.rows * self.size, VECTOR_BYTES)
-        output = staging.spread_out(self.problem.area * tap)
-        strides = Axes(output, self.size, self.shape.columns * tap, tap)
-        return strides, block.groups * block.outputs * output
-
-    def tile(
-        self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
-    ) -> dict[str, int]:
-        sums = self.sums(block)[0]
-        shifts = [Shift(cell, tap * sums.columns) for tap, cell in enumerate(cells[0].flat)]
-        return self.fields(tables, np.arange(block.outputs) * grad.channels, sums.images) | {
-            "across_inputs": True,
-            "shifts": tables.add(shifts),
-            "shift_count": len(shifts),
-            "taps_per_channel": 1,
-        }
-
-
-class _DotTiles(SplitSums):
-    """A vector's lanes are pixels, or the channels of a depthwise layer that has them last."""
-
-    split_pixels = 8192
-
-    def arrange(self) -> None:
-        problem, rows = self.problem, self.problem.rows
-        is_depthwise = self.outputs == self.shape.channels == 1
-        interleaved = is_depthwise and problem.x.is_interleaved and 2 * problem.groups >= self.lanes
-        self.x_interleaved = self.grad_interleaved = interleaved
-        self.across_pixels = not interleaved
-        self.group_grain = self.lanes if interleaved else 1
-        if interleaved:
-            self.chunk_pixels, self.budget = 512, L2_BYTES
-        elif problem.x.is_interleaved and 4 * self.shape.channels <= self.lanes:
-            # A block of fewer groups would use a part of each cache line that it turns.
-            self.group_grain = self.lanes // self.shape.channels
-            self.chunk_pixels, self.budget = 2048, L2_BYTES
-        elif is_depthwise:
-            self.chunk_pixels, self.budget = 8192, L1_BYTES
-        else:
-            self.chunk_pixels, self.budget = 2048, L2_BYTES // 2
-        grad = problem.out
-        along = grad.strides.channels if interleaved else grad.strides.columns
+    def __init__(self, problem: Problem, order: Order) -> None:
+        super().__init__(problem, order, problem.types.precision)
+        (rows, columns), grad = problem.slides, problem.out
+        self.x_interleaved = self.grad_interleaved = across_groups = order.tiling == "groups"
+        # With channels last, a block of fewer groups would use only a part of each cache line.
+        groups = max(1, self.lanes // self.inputs) if problem.x.is_interleaved else 1
+        inputs = self.inputs if min(groups, problem.groups) > 1 else 2  # see `Tiling.cost`
+        self.grain = Extent(2, 1, groups, inputs, 1)
+        along = grad.strides.channels if across_groups else grad.strides.columns
         self.reads_grad_in_place = grad.dtype == problem.types.precision and along == self.size
-        if rows.stride == rows.dilation == 1:
-            self.depth = evenly(rows.taps, MOST_TAPS)
+        if not problem.x.is_interleaved:
+            self.most_bytes = L1_BYTES if self.inputs == self.outputs == 1 else L2_BYTES // 2
+        self.depth = evenly(rows.taps, MOST_TAPS) if rows.stride == rows.dilation == 1 else 1
         self.height = round_up(rows.taps, self.depth)
-        self.taps_per_input = self.height // self.depth * problem.columns.taps
+        self.spare_rows, self.overhangs = self.height - rows.taps, self.height > rows.taps
+        self.taps_per_input = self.height // self.depth * columns.taps
         widest = min(MOST_TAPS // self.depth, target.MOST_SITES)
-        self.width = evenly(self.shape.channels * self.taps_per_input, widest)
-
-    def reads_leftovers(self) -> bool:
-        return self.height > self.problem.rows.taps
+        self.width = evenly(self.inputs * self.taps_per_input, widest)
+        down = staging.dense_line if self.depth > 1 else staging.any_line
+        across = staging.any_line if across_groups else staging.phased_line
+        self.lines = down(rows, self.chunk.rows), across(columns, self.chunk.columns)
 
     def sum_count(self, block: Extent) -> int:
-        """The sums that tiles make for one output channel, some of them unwanted."""
+        """The sums that tiles make for one output, some of them unwanted."""
         return round_up(block.rows * self.taps_per_input, self.width) * self.depth
 
+    def count_products(self, counts: Counts, block: Extent) -> None:
+        vectors = block.groups * block.outputs * math.prod(self.chunk) / self.lanes
+        counts.multiply_adds += vectors * self.sum_count(block)
+
     def sums(self, block: Extent) -> tuple[Axes, int]:
-        count, channels = self.sum_count(block), block.groups * block.outputs
+        count, outputs = self.sum_count(block), block.groups * block.outputs
         if self.x_interleaved:
-            channel, tap = self.size, staging.spread_out(round_up(channels, self.lanes) * self.size)
+            output, tap = self.size, staging.spread_out(round_up(outputs, self.lanes) * self.size)
             size = count * tap
-        else:
-            channel, tap = count * self.size, self.size
-            size = round_up(channels * count, self.lanes) * VECTOR_BYTES
+        else:  # each sum is a vector, until its lanes are added
+            output, tap = count * self.size, self.size
+            size = round_up(outputs * count, self.lanes) * VECTOR_BYTES
         column = self.height * tap
-        return Axes(channel, self.shape.columns * column, tap, column), size
+        return Axes(output, self.problem.columns.taps * column, tap, column), size
 
-    def tile(
-        self, tables: Tables, block: Extent, x: Axes, grad: Axes, cells: Any
-    ) -> dict[str, int]:
-        sums, lanes = self.sums(block)[0], 1 if self.x_interleaved else self.lanes
-        walk = Walk(
-            self.x_interleaved,
-            Steps(block.rows * x.channels, block.outputs * grad.channels),
-            grad.channels,
-            Steps(x.images, grad.images),
-            Steps(x.rows, grad.rows),
-            Steps(x.columns, grad.columns),
-            block.outputs * sums.images * lanes,
-            sums.images * lanes,
-            sums.rows * lanes,
+    def tile(self, tables: Tables, block: Extent, scratch: SplitScratch) -> tuple[Routine, Any]:
+        tops = self.taps(block, scratch.x)[:, :: self.depth].transpose(0, 2, 1).ravel()
+        taps = tables.add(np.pad(tops, (0, self.width), "edge"))
+        routine = dot_tile(self.size, self.depth, self.width, self.x_interleaved)
+        return routine, DotTiling(taps, self.taps_per_input)
+
+
+class _SpectralProducts(Tiling):
+    """A task multiplies the spectra of one input and one output."""
+
+    def __init__(self, problem: Problem, order: Order) -> None:
+        super().__init__(problem, order, FLOAT64)
+        self.grain = self.largest = Extent(1, 1, 1, 1, 1)
+        self.lines = tuple(map(staging.dense_line, problem.slides, self.chunk[3:]))
+        self.points = down, across = order.cells[0] // 2, order.cells[1]  # two rows are one complex
+        self.spectrum_bytes = down // self.lanes * (across + 1) * fourier.POINT_BYTES
+        self.own_bytes = 3 * self.spectrum_bytes + down * fourier.POINT_BYTES + LINE_BYTES
+
+    def sums(self, block: Extent) -> tuple[Axes, int]:
+        row = round_up(self.problem.columns.taps, self.lanes) * FLOAT32.itemsize
+        return Axes(0, 0, row, FLOAT32.itemsize), self.problem.rows.taps * row
+
+    def count_products(self, counts: Counts, block: Extent) -> None:
+        tasks = block.groups * block.outputs * block.rows
+        vectors = 2 * tasks * math.prod(self.points) / self.lanes
+        counts.fft_points += vectors
+        counts.butterflies += vectors * sum(len(transforms.radices(side)) for side in self.points)
+
+    def tile(self, tables: Tables, block: Extent, scratch: SplitScratch) -> tuple[Routine, Any]:
+        units = 3 * sum(map(transforms.rounding_units, self.points)) + count_of(self.order.chunks)
+        factors = 1 / math.prod(self.points), 1.01 * (units + 8) * 2.0**-53
+        return add_spectra(), SpectralTiling(
+            tile=tables.add(transforms.tile(tables, self.points, FLOAT64)),
+            transform_columns=fourier.transform_columns(self.size),
+            spectrum_bytes=self.spectrum_bytes,
+            factors=staging.constants(tables, factors, FLOAT64, FLOAT64),
         )
-        tops = cells[:, :: self.depth].transpose(0, 2, 1).ravel()
-        return {
-            "tile": dot_tile(self.size, self.depth, self.width),
-            "walk": tables.add(walk),
-            "taps": tables.add(np.pad(tops, (0, self.width), "edge")),
-            "taps_per_channel": self.taps_per_input,
-            "vector_sums": 0 if self.x_interleaved else self.sum_count(block),
-        }
 
 
-def _pixel_cycles(problem: Problem) -> dict[type[SplitSums], float]:
-    """The time that each arrangement takes for one pixel of one group."""
-    lanes, shape = target.lanes(problem.types.precision.itemsize), real_shape(problem)
-    inputs, outputs = shape.channels, shape.images // problem.groups
-    spread = math.prod(problem.options.stride)
-
-    def across(channels: int) -> float:
-        """For one broadcast value. A narrow tile waits for its loads."""
-        vectors = _tile_vectors(channels, lanes)
-        return round_up(ceil_div(channels, lanes), vectors) / 2 * {1: 1.5, 2: 1.05}.get(vectors, 1)
-
-    x_turn, grad_turn = (4 * n / lanes for n in (inputs * spread, outputs))
-    x_last, grad_last = problem.x.is_interleaved, problem.out.is_interleaved
-    cycles: dict[type[SplitSums], float] = {}
-    if outputs > 1:
-        sweeps = problem.area * inputs * across(outputs) + 2
-        cycles[_OutputTiles] = sweeps + grad_turn * (not grad_last)
-    if 2 * outputs <= lanes or outputs == 1:
-        staging_x = x_turn * x_last
-        if problem.columns.stride > 1:  # its phases are picked apart, again for each block
-            is_scalar = x_last or problem.columns.stride > 4
-            staging_x = (1.5 * inputs * spread if is_scalar else x_turn) * ceil_div(outputs, 2)
-        dots = 0.9 * problem.area * inputs * outputs / lanes
-        cycles[_DotTiles] = dots + staging_x + grad_turn * grad_last
-    if 2 * inputs > lanes and inputs > 1 and spread <= 9:
-        sweeps = 1.15 * problem.area * max(outputs, 3) * across(inputs)
-        cycles[_InputTiles] = sweeps + x_turn * (not x_last)
-    return cycles
-
-
-def direct_sums(problem: Problem, available: int, most_splits: int = _MOST_SPLITS) -> Splits:
-    """`problem.out` stands for the output's gradient."""
-    cycles = _pixel_cycles(problem)
-    return min(cycles, key=cycles.__getitem__)(problem, most_splits).schedule(available)
+_TILINGS: dict[str, Callable[[Problem, Order], Tiling]] = {
+    "outputs": _OuterProducts,
+    "inputs": _OuterProducts,
+    "pixels": _DotProducts,
+    "groups": _DotProducts,
+    "spectra": _SpectralProducts,
+}
