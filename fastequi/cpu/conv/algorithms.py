@@ -12,6 +12,7 @@ ALGORITHMS: list[Algorithm] = [
     arrangements.PlaneColumns,
     arrangements.InterleavedColumns,
     stencil.PlaneColumnsInPlace,
+    stencil.InterleavedColumnsInPlace,
     windows.ClippedWindows,
     winograd.LargeWinograd,
     winograd.SmallWinograd,

@@ -20,6 +20,8 @@ from ..engine.staging import pixel_list_strides
 from .direct import Coverage, DirectSum
 from .taps import may_skip_padding
 
+MOST_JOINED_VECTORS = 4  # a pixel with more channels wastes little of its last vector
+
 
 def _least_wasteful(vectors: int, most: int = target.REGISTERS // 8) -> int:
     """The tile width that covers so many vectors with the fewest to spare, and then the widest."""
@@ -28,8 +30,9 @@ def _least_wasteful(vectors: int, most: int = target.REGISTERS // 8) -> int:
     return min(widths, key=lambda width: (round_up(vectors, width), -width))
 
 
-class _OuterTiles(DirectSum):
-    is_depthwise = is_crowded = False
+class _SiteTiles(DirectSum):
+    is_depthwise = False
+    crowding = 0.0  # the share of loads of x that find their cache set overfull
 
     def use_tiles(self, width: int) -> None:
         self.tile_width = width
@@ -59,15 +62,16 @@ class _OuterTiles(DirectSum):
         loads = self.count_lists(
             counts, self.sites(block), regions, panels * taps, panels * partials
         )
+        length = self.whole.groups if self.is_depthwise else self.whole.outputs
+        stores = self.sites(block) * self.tile_width * panels * partials
+        self.count_stores(counts, stores, length if self.across_channels else self.whole.columns)
         if self.is_depthwise:
             counts.loads += loads * (self.tile_width - 1)
-            counts.masked_loads += (
-                loads * self.tile_width / panels * (block.groups % self.width > 0)
-            )
+            counts.loads += 2 * loads * self.tile_width / panels * (block.groups % self.width > 0)
             counts.unaligned_loads += loads * self.tile_width * self.in_place
         elif not self.across_channels:
             counts.unaligned_loads += loads * (self.problem.columns.taps > 1)
-        counts.conflicts += loads * self.is_crowded
+        counts.conflicts += loads * self.crowding
 
     def count_lists(
         self, counts: Counts, sites: int, lists: float, taps: float, partials: float
@@ -83,12 +87,11 @@ class _OuterTiles(DirectSum):
             count = max(sites / tallest + lists / 2, lists)
         counts.multiply_adds += rows * width * taps
         counts.loads += (rows + count * (width + 2)) * taps  # a tap's entry is two more
-        counts.stores += sites * width * partials
         counts.tiles += count * partials
         return rows * taps
 
 
-class ChannelVectors(_OuterTiles):
+class ChannelVectors(_SiteTiles):
     name = "direct sum across output channels"
     across_channels = True
 
@@ -132,7 +135,7 @@ class DepthwiseVectors(ChannelVectors):
         return ceil_div(block.groups, self.width)
 
 
-class _InPlace(_OuterTiles):
+class _InPlace(_SiteTiles):
     """Nothing is staged if there is no padding, or only zeros that every tile skips."""
 
     in_place = True
@@ -150,12 +153,10 @@ class _InPlace(_OuterTiles):
             raise Declined("the padding is not zeros")
         self.is_padded = bool(padded)
 
-        # What one tile reads may fall in too few cache sets.
-        apart = x.strides.columns if x.is_interleaved else x.strides.channels
-        sets = target.SET_BYTES // math.gcd(apart, target.SET_BYTES)
-        across = (self.heights[0] - 1) * min(columns.stride, columns.taps) + columns.taps
-        lines = problem.rows.taps * across if x.is_interleaved else problem.inputs
-        self.is_crowded = sets < 16 and lines > target.SET_LINES * sets
+        if x.is_interleaved:  # the pixels under one tile may fall in few cache sets
+            sets = target.SET_BYTES // math.gcd(x.strides.columns, target.SET_BYTES)
+            across = (self.heights[0] - 1) * min(columns.stride, columns.taps) + columns.taps
+            self.crowding = max(0, 1 - target.SET_LINES * sets / (problem.rows.taps * across))
 
     def __init__(self, problem: Problem, available: int) -> None:
         super().__init__(problem, available)
@@ -187,7 +188,7 @@ class DepthwiseVectorsInPlace(_InPlace, DepthwiseVectors):
     staged = DepthwiseVectors
 
 
-class PixelVectors(_OuterTiles):
+class PixelVectors(_SiteTiles):
     name = "direct sum across pixels"
     across_channels = stages_interleaved = False
 
@@ -223,8 +224,12 @@ class _ColumnTiles(DirectSum):
         columns = sites * self.problem.inputs * cover.columns
         is_aligned = self.period > 0 and not self.joins_columns
         count_columns(counts, columns, cover.rows, self.shares_rows, is_aligned)
-        counts.stores += sites * self.partials(cover.columns) * COLUMN_ROWS
-        counts.tiles += sites * self.partials(cover.columns)
+        tiles = sites * self.partials(cover.columns)
+        counts.tiles += tiles
+        length = (
+            self.period * block.columns if self.joins_columns else self.period or self.whole.columns
+        )
+        self.count_stores(counts, tiles * min(COLUMN_ROWS, block.rows), length)
 
 
 def count_columns(
@@ -235,7 +240,7 @@ def count_columns(
     if shares_rows:
         inputs = rows + (COLUMN_ROWS - 1) * math.ceil(rows / COLUMN_ROWS)
     counts.multiply_adds += columns * rows * COLUMN_ROWS
-    counts.loads += columns * (inputs + rows + 2)
+    counts.loads += columns * (2 * inputs + rows + 2)  # each input's address is one more
     counts.unaligned_loads += 0 if is_aligned else columns * inputs
 
 
@@ -266,7 +271,9 @@ class InterleavedColumns(_ColumnTiles):
             raise Declined("there are too few planes to fill a vector")
         super().arrange()
         self.period = problem.groups
-        self.joins_columns = self.period % self.lanes > 0 and self.period < 4 * self.lanes
+        self.joins_columns = (
+            self.period % self.lanes > 0 and self.period < MOST_JOINED_VECTORS * self.lanes
+        )
         self.panels = interleaved_panel(problem, may_skip_padding(problem))
         self.grain = Extent(1, 1, self.period if self.joins_columns else self.lanes, COLUMN_ROWS, 1)
 

@@ -27,13 +27,12 @@ from ..engine import footprints, jobs, staging
 from ..engine.blocking import Blocking
 from ..engine.packing import packer
 from ..engine.staging import Line
-from . import taps
-from .planner import Planner
+from . import planner, taps
 
 _MOST_REGIONS = 256
 
 
-class _Scratch(NamedTuple):
+class _BlockScratch(NamedTuple):
     lines: tuple[Line, Line]
     staged_shape: Axes
     staged: Axes
@@ -55,7 +54,7 @@ class Coverage(NamedTuple):
     )
 
 
-def _with_rows_joined(problem: Problem) -> Problem:
+def with_rows_joined(problem: Problem) -> Problem:
     """A pointwise problem as one long row, so that no lanes idle at the ends of short ones."""
     rows, columns, views = problem.rows, problem.columns, (problem.x, problem.out)
     if any((s.taps, s.stride, s.before, s.after) != (1, 1, 0, 0) for s in (rows, columns)):
@@ -68,7 +67,7 @@ def _with_rows_joined(problem: Problem) -> Problem:
     return dataclasses.replace(problem, x=x, out=out, slides=(rows, columns))
 
 
-class DirectSum(Planner):
+class DirectSum(planner.Planner):
     most_bytes = L2_BYTES * 3 // 2  # sweeps walk it in order, so a little may spill
     across_channels: bool  # whether a vector's lanes are output channels, not pixels
     stages_interleaved: bool
@@ -81,7 +80,7 @@ class DirectSum(Planner):
     in_place = False  # whether tiles read x itself, with nothing staged
 
     def __init__(self, problem: Problem, available: int) -> None:
-        super().__init__(_with_rows_joined(problem), available, problem.sum_type.itemsize)
+        super().__init__(with_rows_joined(problem), available, problem.sum_type.itemsize)
         self.asked = problem
         self.arrange()
         out, along = self.problem.out, 1 if self.across_channels else 3
@@ -90,6 +89,7 @@ class DirectSum(Planner):
             and (out.strides[along] == self.size or out.shape[along] == 1)
             and (not self.joins_columns or out.strides.columns == self.period * self.size)
         )
+        self.weight_bytes = self.panels.groups * self.panels.group_bytes
         self.partial = summation.partial_sum(problem.rows.taps, problem.columns.taps)
 
     @abstractmethod
@@ -144,6 +144,11 @@ class DirectSum(Planner):
         skipping = Coverage(down, across, *means, skips_all=height == width == 1)
         return skipping if self.in_place else min(plain, skipping, key=cycles)
 
+    @property
+    def skips(self) -> bool:
+        cover = self.coverage
+        return cover.skips_all or cover.rows * cover.columns < self.problem.area
+
     def reserved_bytes(self, block: Extent) -> int:
         return self.scratch(block).staged_bytes if self.coverage.skips_all else 0
 
@@ -172,7 +177,7 @@ class DirectSum(Planner):
     def sums_strides(self, shape: Axes) -> Axes:
         return self.strides(shape, self.across_channels)
 
-    def scratch(self, block: Extent) -> _Scratch:
+    def scratch(self, block: Extent) -> _BlockScratch:
         rows, columns = lines = self.lines(block)
         shape = Axes(block.images, block.groups * self.problem.inputs, rows.cells, columns.cells)
         staged, staged_bytes = self.problem.x.strides, 0
@@ -183,7 +188,7 @@ class DirectSum(Planner):
             staged_bytes = round_up(block.images * staged.images + overhang, LINE_BYTES)
         sums_shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
         sums = None if self.sums_in_out else self.sums_strides(sums_shape)
-        return _Scratch(
+        return _BlockScratch(
             lines=lines,
             staged_shape=shape,
             staged=staged,
@@ -216,9 +221,8 @@ class DirectSum(Planner):
             kept += sums_bytes
         counts.touch(input_bytes * (panels - self.in_place + 1) + sums_bytes * finishes, kept)
         counts.touch(sums_bytes * (partials - 1), kept / panels)
-        weight_bytes = self.panels.groups * self.panels.group_bytes
         share = block.groups * block.outputs / (problem.groups * problem.outputs)
-        counts.touch(weight_bytes * share, weight_bytes + kept)
+        counts.touch(self.weight_bytes * share, self.weight_bytes + kept)
         return kept
 
     def reads_leftovers(self) -> bool:
@@ -250,7 +254,7 @@ class DirectSum(Planner):
             rows=staged.rows * rows.advance, columns=staged.columns * columns.advance
         )
         bands = [(taps.whole_band(problem.rows), taps.whole_band(problem.columns))]
-        if cover.skips_all or cover.rows * cover.columns < problem.area:
+        if self.skips:
             bands += itertools.product(cover.row_bands, cover.column_bands)
         regions = taps.regions(
             tables, problem, bands, lines, staged, panels.row_bytes, self.shares_rows
@@ -259,7 +263,7 @@ class DirectSum(Planner):
         counts = Counts()
         self.count_sweeps(counts, block, cover)
         revisits_out = bool(scratch.sums) or self.partials(cover.columns) > 1
-        is_streamed = panels.groups * panels.group_bytes > L2_BYTES / 2
+        is_streamed = self.weight_bytes > planner.STREAMED_BYTES
         partial_bytes = int(panels.panel_bytes / self.partials(problem.columns.taps))
         details = Direct(
             grid=Grid(self.whole, block),

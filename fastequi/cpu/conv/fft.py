@@ -35,18 +35,18 @@ _SPECTRA_BYTES = 64 << 20
 _FAILURES = 4e-6  # the share of outputs on noise that fail the test, over the root of a tile's area
 
 
-class _Side(NamedTuple):
+class _TileSide(NamedTuple):
     cells: int
     outputs: int  # in a block
     blocks: int
 
 
-def tile_sides(slide: Slide, unit: int) -> list[_Side]:
+def tile_sides(slide: Slide, unit: int) -> list[_TileSide]:
     """The tile sides worth trying: the shortest for each number of blocks."""
-    sides: dict[int, _Side] = {}
+    sides: dict[int, _TileSide] = {}
     for cells in (size for size in transforms.SIZES if size % unit == 0 and size >= slide.taps):
         blocks = ceil_div(slide.outputs, (cells - slide.taps) // slide.stride + 1)
-        sides.setdefault(blocks, _Side(cells, ceil_div(slide.outputs, blocks), blocks))
+        sides.setdefault(blocks, _TileSide(cells, ceil_div(slide.outputs, blocks), blocks))
     return [side for side in sides.values() if side.cells <= max(8 * slide.taps, 256)]
 
 
@@ -127,6 +127,7 @@ class Fourier(Planner):
         if self.exact:
             failures = math.prod(shape) * _FAILURES * math.sqrt(rows * columns)
             counts.settled_taps += failures * problem.taps / self.lanes
+            counts.touch(failures * problem.taps * size, kept)
         return kept
 
     def preparation(self, block: Extent | None = None) -> Counts:
@@ -208,7 +209,6 @@ class Fourier(Planner):
         )
         in_place = problem.inputs == block.outputs == 1
         product_at = spectra_at + (0 if in_place else problem.inputs * kernels.spectrum_bytes)
-        # Settling comes after the product's last use, and takes its place.
         work_bytes = settle.work_bytes(height, width, problem.columns.taps, size)
         strip_at = (
             product_at + round_up(max(kernels.spectrum_bytes, work_bytes), LINE_BYTES) + LINE_BYTES
@@ -227,7 +227,6 @@ class Fourier(Planner):
             product_at=product_at,
             strip_at=strip_at,
             sums_at=sums_at,
-            work_at=product_at,
             sums=sums,
             factors=staging.constants(
                 tables, [1 / math.prod(points), self.error_factor(points)], dtype, dtype

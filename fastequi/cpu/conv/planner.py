@@ -14,6 +14,8 @@ from ..engine import footprints, staging
 from ..engine.blocking import Blocking, Cost, choose_blocks
 from ..engine.packing import Panels
 
+STREAMED_BYTES = target.L2_BYTES // 2  # more weights than this are prefetched as tiles go
+
 
 class Planner(ABC):
     name: str
@@ -68,6 +70,11 @@ class Planner(ABC):
         staging.count_copy(counts, shape, source, packed, size, size)
         counts.touch(2 * count * panels.panel_bytes, 2 * count * panels.panel_bytes)
         return counts
+
+    def count_stores(self, counts: Counts, stores: float, length: int) -> None:
+        """Count stores of vectors of sums, which cover runs of `length` values."""
+        counts.stores += stores
+        counts.masked_stores += stores / ceil_div(length, self.lanes) * (length % self.lanes > 0)
 
     def count_arrays(self, counts: Counts, block: Extent) -> None:
         """Count one pass over a block's part of x and of out."""

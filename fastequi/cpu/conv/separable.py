@@ -62,6 +62,7 @@ class SeparablePasses(Planner):
         count_columns(counts, across * columns.taps, 1, shares_rows=True, is_aligned=False)
         counts.stores += (down + across) * COLUMN_ROWS
         counts.tiles += down + across
+        counts.calls += 2 * self.rank
         scratch_bytes = sum(plane.images for plane in strides)
         counts.touch(scratch_bytes * (self.rank + 1), scratch_bytes)
         return scratch_bytes

@@ -53,5 +53,10 @@ def transform(tables: Tables, points: int, quarter_turns: int, dtype: DType) -> 
 def tile(tables: Tables, points: tuple[int, int], dtype: DType) -> Tile:
     """For real tiles of twice `points[0]` rows."""
     down, across = (transform(tables, n, c, dtype) for n, c in zip(points, (1, 0), strict=True))
-    routines = (fourier.transform(dtype.itemsize, inverse) for inverse in (False, True))
-    return Tile(down, across, (points[1] + 1) * POINT_BYTES, *routines)
+    return Tile(
+        down=down,
+        across=across,
+        strip_bytes=(points[1] + 1) * POINT_BYTES,
+        forward=fourier.transform(dtype.itemsize, False),
+        inverse=fourier.transform(dtype.itemsize, True),
+    )

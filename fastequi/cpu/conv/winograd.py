@@ -9,7 +9,7 @@ import numpy as np
 from ...kernels.cpu.conv.direct import direct
 from ...kernels.cpu.conv.winograd import (
     WEIGHT_TASK_CHANNELS,
-    Walk,
+    TileAxis,
     Winograd,
     WinogradWeights,
     transform_weights,
@@ -21,7 +21,7 @@ from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.prefetch import STREAMS_BYTES
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import stage
-from ...kernels.cpu.engine.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
+from ...kernels.cpu.engine.target import LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.engine.tiles import Operands, Site, Tap
 from ...kernels.ir.layout import Routine
 from ...kernels.rules import summation
@@ -34,8 +34,8 @@ from ..costs import Counts
 from ..engine import footprints, jobs, staging
 from ..engine.blocking import tile_count
 from ..engine.packing import preparer
+from . import planner
 from .arrangements import ChannelVectors
-from .planner import Planner
 
 # In float32, these keep the largest error on unit-normal data under 3e-5 of the result's RMS.
 _MOST_GAIN = {4: 14, 8: math.inf}
@@ -88,7 +88,7 @@ class _Layout(NamedTuple):
     end: int
 
 
-class LargeWinograd(Planner):
+class LargeWinograd(planner.Planner):
     """With the largest tiles that keep the error bound."""
 
     name = "Winograd with large tiles"
@@ -166,6 +166,12 @@ class LargeWinograd(Planner):
         self.direct.count_lists(
             counts, layout.tiles, 1, sweeps * self.depth, sweeps * self.partials
         )
+        counts.stores += layout.tiles * sweeps * self.partials * self.direct.tile_width
+        self.count_stores(
+            counts,
+            math.prod(layout.sums_shape) / min(self.lanes, block.outputs),
+            self.whole.outputs,
+        )
         counts.calls += sweeps * self.partials if self.partials > 1 else 0
         counts.touch(2 * layout.end + sweeps * (layout.steps.x + 2 * layout.steps.out), layout.end)
         counts.touch(sweeps * self.product_bytes, self.weight_bytes + layout.end)
@@ -173,7 +179,8 @@ class LargeWinograd(Planner):
 
     def preparation(self) -> Counts:
         counts = super().preparation()
-        counts.winograd_vectors += self.weight_bytes / self.size / target.lanes(8)
+        counts.launches += 1
+        counts.winograd_weights += self.weight_bytes / self.size / target.lanes(8)
         counts.touch(self.weight_bytes, self.weight_bytes)
         return counts
 
@@ -206,9 +213,9 @@ class LargeWinograd(Planner):
         slides, types, dtype = problem.slides, problem.types, problem.sum_type
         redo = self.direct.work(tables, self.blocking)
 
-        def walk(slide: Slide, cut: _Cut) -> Walk:
+        def axis(slide: Slide, cut: _Cut) -> TileAxis:
             cells = [piece[0] * slide.dilation for piece in cut.pieces]
-            return Walk(
+            return TileAxis(
                 spacing=cut.spacing,
                 stride=slide.stride,
                 span=slide.span,
@@ -219,11 +226,11 @@ class LargeWinograd(Planner):
         x_step, _, out_step = self.tile_steps
         counts = Counts()
         self.count(counts, block)
-        is_streamed = self.weight_bytes >= L2_BYTES / 2
+        is_streamed = self.weight_bytes > planner.STREAMED_BYTES
         details = Winograd(
             grid=Grid(self.whole, block),
-            rows=walk(problem.rows, self.cuts[0]),
-            columns=walk(problem.columns, self.cuts[1]),
+            rows=axis(problem.rows, self.cuts[0]),
+            columns=axis(problem.columns, self.cuts[1]),
             weights=weights,
             panels=self.panel_count // problem.groups,
             stage=stage(),
@@ -270,7 +277,7 @@ class SmallWinograd(LargeWinograd):
     def cut(self) -> list[_Cut]:
         def shorter(cut: _Cut) -> _Cut:
             outputs, taps = cut.filtering
-            return cut._replace(filtering=Filtering(max(outputs * 3 // 4, min(outputs, 2)), taps))
+            return cut._replace(filtering=Filtering(round(0.75 * outputs), taps))
 
         largest = super().cut()
         if (cuts := list(map(shorter, largest))) == largest:

@@ -14,7 +14,7 @@ from . import threads
 LONGEST_TASK = 5e6  # cycles; Ctrl-C waits for tasks, since a checkpoint would slow their loops
 _LATENESS = 0.35  # threads run unevenly, so the last one ends this part of a task late
 _MOST_RESERVED = 8 << 20
-_PATIENCE = 3  # splits that bring nothing before the search ends
+_PATIENCE = 2  # splits that bring nothing before the search ends
 
 
 class Cost(NamedTuple):
@@ -70,9 +70,8 @@ def choose_blocks(
         cycles = cycles * max(1, scratch_bytes / most_bytes) + PRICES.tasks
         tasks = math.prod(map(ceil_div, whole, block))
         fullness = grains(whole) / grains(block) / tasks
-        return Blocking(
-            block, tasks, min(workers, tasks), finish_time(cycles, tasks, workers, fullness)
-        )
+        used = min(workers, tasks)
+        return Blocking(block, tasks, used, finish_time(cycles, tasks, used, fullness))
 
     def is_allowed(block: Extent, most_scratch: int) -> bool:
         cycles, scratch_bytes, reserved = cost(block)

@@ -19,12 +19,20 @@ from .blocking import Blocking
 _NOTHING = Footprint(0, 0, 0)
 
 
+def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`np.unique`, which takes several times as long on values that are nearly in order."""
+    values = np.sort(values, None, "stable")
+    return values[np.append(True, values[1:] != values[:-1])]
+
+
 def _positions(slide: Slide, outputs: int) -> NDArray[np.int64]:
     """The padded positions that a block at output 0 reads along one axis."""
-    positions, taps = slide.stride * np.arange(outputs) - slide.before, 1
-    while more := min(taps, slide.taps - taps):  # doubling, since a table of all pairs can be vast
-        positions, taps = np.union1d(positions, positions + more * slide.dilation), taps + more
-    return positions if outputs < slide.outputs else np.unique(positions.clip(0, slide.size - 1))
+    positions = np.arange((outputs - 1) * slide.stride + slide.span)
+    if len(positions) > outputs * slide.taps:  # strides or dilation leave gaps
+        taps = positions[: slide.span : slide.dilation]
+        positions = np.add.outer(slide.stride * np.arange(outputs), taps)
+    positions = positions - slide.before
+    return _distinct(positions if outputs < slide.outputs else positions.clip(0, slide.size - 1))
 
 
 def _footprint(
@@ -32,11 +40,11 @@ def _footprint(
 ) -> Footprint:
     """The lines under these indices on each axis, to be fetched over about `tiles` tiles."""
     axes = [np.sort(index * stride) for index, stride in zip(indices, strides, strict=True)]
-    # One offset for each line, and a line more, since the origin may lie anywhere in one.
     *others, finest = sorted(axes, key=lambda a: -(a[1] - a[0]) if len(a) > 1 else -np.inf)
-    finest = np.unique(np.append(finest, finest[-1] + LINE_BYTES - 1) // LINE_BYTES) * LINE_BYTES
-    lines = np.unique(functools.reduce(np.add.outer, [*others, finest]) // LINE_BYTES)
-    first = tables.add(lines * LINE_BYTES)
+    # One offset for each line, and a line more, since the origin may lie anywhere in one.
+    finest = _distinct(np.append(finest, finest[-1] + LINE_BYTES - 1) & -LINE_BYTES)
+    lines = _distinct(functools.reduce(np.add.outer, [*others, finest]) & -LINE_BYTES)
+    first = tables.add(lines)
     return Footprint(first, first + 8 * len(lines), 8 * ceil_div(len(lines), max(1, int(tiles))))
 
 
@@ -62,7 +70,14 @@ def ahead(
     if is_cold(out, blocking.threads) and (revisits_out or stalls_stores(out)):
         shape = block.images, block.groups * block.outputs // parts, block.rows, block.columns
         count, of_out = 2, _footprint(tables, [*map(np.arange, shape)], out.strides, tiles)
-    return Ahead(count, of_x, of_out, not revisits_out, x_step, out_step)
+    return Ahead(
+        streams=count,
+        x=of_x,
+        out=of_out,
+        out_is_next=not revisits_out,
+        x_step=x_step,
+        out_step=out_step,
+    )
 
 
 def bytes_of(array: View) -> int:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...kernels.cpu.engine import copy, target
 from ...kernels.cpu.engine.finish import Finishing, finish
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import Axis, Run, Staging, stage
+from ...kernels.cpu.engine.stage import Run, StagedAxis, Staging, stage
 from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, LINE_BYTES
 from ...kernels.rules import padding
 from ...kernels.rules.axes import Axes
@@ -33,6 +33,7 @@ class Line(NamedTuple):
     tap_cells: tuple[int, ...]  # what each tap of the block's first output reads
 
 
+@functools.lru_cache(256)
 def dense_line(slide: Slide, outputs: int) -> Line:
     """Every padded position from the first that is read to the last."""
     taps = tuple(range(0, slide.span, slide.dilation))
@@ -100,6 +101,7 @@ def count_copy(
     lanes, values = target.lanes(max(size, source_size, 4)), math.prod(shape)
     across = next((n for _, stride, n in outer if stride == source_size), 1)
     counts.calls += 1
+    counts.masked_stores += values / length * (length % lanes > 0 and pitch == size)
     if pitch == size and step <= copy.LONGEST_STEP * source_size:
         counts.copied_vectors += values / length * ceil_div(length, lanes) * step / source_size
     elif pitch == size and min(across, lanes) * min(length, lanes) >= 2 * lanes:
@@ -166,31 +168,30 @@ def staging(
     fills = [slide.fill for slide in slides]
     addresses = [constants(tables, [f.real, f.imag], types.precision, staged) for f in fills]
     rows, columns = (
-        Axis(
-            slide.size,
-            mode_of(slide),
-            fill,
-            slide.stride,
-            line.step,
-            line.advance,
-            tables.add(line.runs),
-            len(line.runs),
+        StagedAxis(
+            size=slide.size,
+            mode=mode_of(slide),
+            fill=fill,
+            stride=slide.stride,
+            step=line.step,
+            advance=line.advance,
+            runs=tables.add(line.runs),
+            run_count=len(line.runs),
         )
         for slide, line, fill in zip(slides, lines, addresses, strict=True)
     )
-    return tables.add(
-        Staging(
-            rows,
-            columns,
-            x.strides,
-            strides,
-            1 + types.reads_complex,
-            x.dtype.itemsize // 2 * (x.dtype.kind == "c"),
-            copier(x.dtype, types.precision, staged),
-            copy.fill(staged.itemsize),
-            tables.add([0]),
-        )
+    record = Staging(
+        rows=rows,
+        columns=columns,
+        source=x.strides,
+        staged=strides,
+        parts=1 + types.reads_complex,
+        imaginary=x.dtype.itemsize // 2 * (x.dtype.kind == "c"),
+        convert=copier(x.dtype, types.precision, staged),
+        fill=copy.fill(staged.itemsize),
+        zero=tables.add([0]),
     )
+    return tables.add(record)
 
 
 def _finishers(out: View, types: Types, options: Options, sum_type: DType) -> tuple[int, int]:
@@ -214,14 +215,13 @@ def finishing(
 ) -> int:
     """The address of a `Finishing`. `sums` are their strides in scratch, or None if in `out`."""
     activate, convert = _finishers(out, types, options, sum_type)
-    return tables.add(
-        Finishing(
-            out.strides,
-            sums or out.strides,
-            1 + types.is_complex,
-            out.dtype.itemsize // 2,
-            activate,
-            constants(tables, [options.slope], types.precision, types.precision),
-            convert if sums else 0,
-        )
+    record = Finishing(
+        out=out.strides,
+        sums=sums or out.strides,
+        parts=1 + types.is_complex,
+        imaginary=out.dtype.itemsize // 2,
+        activate=activate,
+        slope=constants(tables, [options.slope], types.precision, types.precision),
+        convert=convert if sums else 0,
     )
+    return tables.add(record)

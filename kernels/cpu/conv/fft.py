@@ -8,6 +8,7 @@ sum. docs/algorithms.md derives the bound.
 import math
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import F32, FLOATS, Cell, Value, constant, llvm, loop, select, when
 from ...rules.axes import Axes
 from ..engine import target
@@ -36,8 +37,8 @@ from .settle import PENDING, Unsettled
 class Kernels(NamedTuple):
     """After the packed weights come, for each output channel, a line of sums and its spectra."""
 
-    tile: int
-    transform_columns: int
+    tile: Address
+    transform_columns: Routine
     inputs: int
     height: int
     width: int
@@ -51,23 +52,23 @@ class Spectral(NamedTuple):
     kernels: Kernels
     row_stride: int
     column_stride: int
-    stage: int
-    staging: int
+    stage: Routine
+    staging: Address
     staged: Axes
     # Places in scratch. With one input and one output, the product takes the spectrum's place.
+    # Settling comes after the product's last use, and works in its place.
     spectra_at: int
     product_at: int
     strip_at: int
     sums_at: int
-    work_at: int
     sums: Axes
-    factors: int  # the address of the inverse's scale and of the bound's factor, 8 bytes apart
-    settle: int
-    tile: int
-    one_tap: int
+    factors: Address  # the inverse's scale and of the bound's factor, 8 bytes apart
+    settle: Routine
+    tile: Routine
+    one_tap: Address
     parts: int
-    finish: int
-    finishing: int
+    finish: Routine
+    finishing: Address
 
 
 def _prepared(k: Any, weights: Value, channel: Value, size: int) -> tuple[Value, Value]:
@@ -88,7 +89,14 @@ def transform_kernels(task: Any, size: int) -> None:
         spectrum = sums + LINE_BYTES + channel * k.spectrum_bytes
         source = weights + channel * k.height * k.width * size
         plane = Plane(
-            k.tile, source, k.width * size, k.height, k.width, spectrum, task.scratch, sums
+            tile=k.tile,
+            source=source,
+            pitch=k.width * size,
+            rows=k.height,
+            columns=k.width,
+            spectrum=spectrum,
+            strip=task.scratch,
+            sums=sums,
         )
         call_routine(k.transform_columns, plane)
         for strip in loop(spectrum, spectrum + k.spectrum_bytes, tile.strip_bytes):
@@ -115,9 +123,16 @@ def spectral(task: Any, size: int, exact: bool) -> None:
     store(x_sums, constant(0, real, 2))
     for channel in loop(0, k.inputs):
         checkpoint(task.watch, is_rare=True)
-        source = task.scratch + channel * job.staged.channels, job.staged.rows
-        extent = rows + k.height - 1, columns + k.width - 1
-        plane = Plane(k.tile, *source, *extent, spectra + channel * k.spectrum_bytes, strip, x_sums)
+        plane = Plane(
+            tile=k.tile,
+            source=task.scratch + channel * job.staged.channels,
+            pitch=job.staged.rows,
+            rows=rows + k.height - 1,
+            columns=columns + k.width - 1,
+            spectrum=spectra + channel * k.spectrum_bytes,
+            strip=strip,
+            sums=x_sums,
+        )
         call_routine(k.transform_columns, plane)
     x_squares, x_poison = load(x_sums, real), load(x_sums + size, real)
 
@@ -161,11 +176,24 @@ def spectral(task: Any, size: int, exact: bool) -> None:
         invert_columns(tile, product, strip, (rows, columns), size, keep)
         with when((pending.value > 0) | ~x_poison.equals(0)):
             unsettled = Unsettled(
-                *(task.scratch, job.staged.channels, job.staged.rows, k.inputs),
-                *(weights, k.height, k.width),
-                *(sums, job.sums.rows, rows, columns),
-                *(pending.value, x_poison.equals(0), w_poison.equals(0)),
-                *(task.scratch + job.work_at, job.tile, job.one_tap, task.watch),
+                x=task.scratch,
+                x_channel=job.staged.channels,
+                x_row=job.staged.rows,
+                inputs=k.inputs,
+                weights=weights,
+                height=k.height,
+                width=k.width,
+                sums=sums,
+                sums_row=job.sums.rows,
+                rows=rows,
+                columns=columns,
+                pending=pending.value,
+                x_is_ordinary=x_poison.equals(0),
+                weights_are_ordinary=w_poison.equals(0),
+                work=product,
+                tile=job.tile,
+                one_tap=job.one_tap,
+                watch=task.watch,
             )
             call_routine(job.settle, unsettled)
 

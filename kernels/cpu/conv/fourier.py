@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, total, when
 from ...rules.summation import HUGE
 from ..engine import target
@@ -27,19 +28,19 @@ POINT_BYTES = 2 * VECTOR_BYTES  # a vector of real parts, then one of imaginary 
 class Pass(NamedTuple):
     radix: int
     leg: int  # bytes between the points of a butterfly
-    twiddles: int  # the address of t, t**2 .. t**(radix - 1) for each remainder
+    twiddles: Address  # t, t**2 .. t**(radix - 1) for each remainder
 
 
 class Transform(NamedTuple):
     points: int
-    passes: int  # the address of the first
+    passes: Address  # the first
     pass_count: int
 
 
 class Strip(NamedTuple):
     """A vector of sequences."""
 
-    address: int
+    address: Address
     transform: Transform
 
 
@@ -49,19 +50,19 @@ class Tile(NamedTuple):
     down: Transform
     across: Transform
     strip_bytes: int
-    forward: int  # routines of `Strip`
-    inverse: int
+    forward: Routine  # routines of `Strip`
+    inverse: Routine
 
 
 class Plane(NamedTuple):
-    tile: int
-    source: int
+    tile: Address
+    source: Address
     pitch: int
     rows: int  # the rest of the tile is zeros
     columns: int
-    spectrum: int
-    strip: int  # room for one strip of columns
-    sums: int  # two floats to add to: the finite values' squares, and NaN if there are others
+    spectrum: Address
+    strip: Address  # room for one strip of columns
+    sums: Address  # two floats to add to: the finite values' squares, and NaN if there are others
 
 
 class Complex(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import loop
 from ...rules.axes import Axes
 from ..engine.blocks import Grid, locate
@@ -18,28 +19,28 @@ from ..engine.tiles import Operands, Sweep
 class SeparablePass(NamedTuple):
     """A sweep of column tiles from one place in scratch to another, always over a whole block."""
 
-    tile: int
+    tile: Routine
     start: Operands  # the weights' offset is within a term
     line_step: Operands
-    sites: int
+    sites: Address
     site_count: int
-    taps: int
+    taps: Address
     tap_count: int
     depth: int
 
 
 class Separable(NamedTuple):
     grid: Grid
-    stage: int
-    staging: int
+    stage: Routine
+    staging: Address
     staged_shape: Axes
     down: SeparablePass
     across: SeparablePass
     rank: int
     term_bytes: int
     panel_bytes: int
-    finish: int
-    finishing: int
+    finish: Routine
+    finishing: Address
     ahead: Ahead
     streams_at: int
 

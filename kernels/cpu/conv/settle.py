@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ...ir.layout import size_of
+from ...ir.layout import Address, Routine, size_of
 from ...ir.trace import (
     FLOATS,
     I64,
@@ -41,24 +41,24 @@ _PIXELS = target.REGISTERS // 4  # that share each load of weights
 
 
 class Unsettled(NamedTuple):
-    x: int
+    x: Address
     x_channel: int  # pitches in bytes
     x_row: int
     inputs: int
-    weights: int  # [channel][row][column], then the bias
+    weights: Address  # [channel][row][column], then the bias
     height: int
     width: int
-    sums: int
+    sums: Address
     sums_row: int
     rows: int
     columns: int
     pending: int  # how many sums hold PENDING
     x_is_ordinary: int  # with nothing huge, and no NaN
     weights_are_ordinary: int
-    work: int  # see `work_bytes`
-    tile: int  # a column tile for the kernel's height
-    one_tap: int  # the address of a tap with no offsets
-    watch: int
+    work: Address  # see `work_bytes`
+    tile: Routine  # a column tile for the kernel's height
+    one_tap: Address  # a tap with no offsets
+    watch: Address
 
 
 class _Pixel(NamedTuple):
@@ -240,8 +240,6 @@ def _by_tile(b: _Block) -> None:
                 group_step=none,
                 line_step=Operands(job.x_row, job.width * b.size, job.sums_row),
                 depth=job.height,
-                streams=0,
-                stream_count=0,
             )
             call_routine(job.tile, sweep)
 

@@ -8,6 +8,7 @@ not finite, is done again by the direct sum, which keeps such values inside thei
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import (
     F64,
     FLOATS,
@@ -39,13 +40,13 @@ from ..engine.stage import Stage
 from ..engine.tiles import Operands, Sweep
 
 
-class Walk(NamedTuple):
+class TileAxis(NamedTuple):
     """Tiles along one axis of the staged input."""
 
     spacing: int
     stride: int
     span: int  # of the kernel
-    pieces: int  # the address of each piece's first cell
+    pieces: Address  # each piece's first cell
     piece_count: int
 
 
@@ -55,7 +56,7 @@ class WinogradWeights(NamedTuple):
     inputs: int
     area: int
     pieces: int
-    taps: int  # the address, for each piece, of each tap's index in the kernel, or -1
+    taps: Address  # for each piece, of each tap's index in the kernel, or -1
     width: int
     packed_panel_bytes: int
     start: int
@@ -64,12 +65,12 @@ class WinogradWeights(NamedTuple):
 
 class Winograd(NamedTuple):
     grid: Grid
-    rows: Walk
-    columns: Walk
+    rows: TileAxis
+    columns: TileAxis
     weights: WinogradWeights
     panels: int  # in a group
-    stage: int
-    staging: int
+    stage: Routine
+    staging: Address
     staged: Axes
     # Places in scratch. The products take the place of the staged input.
     transformed_at: int
@@ -77,17 +78,17 @@ class Winograd(NamedTuple):
     streams_at: int
     steps: Operands  # between products
     tile_steps: Operands  # between tiles
-    tile: int
-    sites: int
-    taps: int
+    tile: Routine
+    sites: Address
+    taps: Address
     partial: int  # channels in a partial sum
     sums: Axes
-    finish: int
-    finishing: int
+    finish: Routine
+    finishing: Address
     ahead: Ahead
     weights_ahead: int
-    direct: int
-    direct_details: int
+    direct: Routine
+    direct_details: Address
 
 
 WEIGHT_TASK_CHANNELS = 32
@@ -122,8 +123,8 @@ def transform_weights(task: Any, size: int, down: Filtering, across: Filtering) 
                 one(packed + channel * job.area * row_bytes + at, piece, to)
 
 
-def _reach(walk: Any, outputs: Value) -> Value:
-    return (outputs - 1) * walk.stride + walk.span
+def _reach(axis: Any, outputs: Value) -> Value:
+    return (outputs - 1) * axis.stride + axis.span
 
 
 def _holds_huge(job: Any, staged: Value, block: Any, size: int) -> Value:
@@ -139,12 +140,12 @@ def _holds_huge(job: Any, staged: Value, block: Any, size: int) -> Value:
     return any_lane(found.value)
 
 
-def _cells(walk: Any, start: Value, outputs: Value, count: int, pitch: Value) -> Iterator[Any]:
+def _cells(axis: Any, start: Value, outputs: Value, count: int, pitch: Value) -> Iterator[Any]:
     """For each piece, the offsets of a tile's inputs. Those past the block repeat its last."""
-    last = _reach(walk, outputs) - 1
-    for piece in loop(0, walk.piece_count):
-        first = load_record(walk.pieces, int, piece) + start * walk.stride
-        yield [minimum(first + i * walk.spacing * walk.stride, last) * pitch for i in range(count)]
+    last = _reach(axis, outputs) - 1
+    for piece in loop(0, axis.piece_count):
+        first = load_record(axis.pieces, int, piece) + start * axis.stride
+        yield [minimum(first + i * axis.spacing * axis.stride, last) * pitch for i in range(count)]
 
 
 @task_routine("x", "weights", "out")

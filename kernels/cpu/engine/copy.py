@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address
 from ...ir.trace import FLOATS, Value, branches, constant, loop, minimum, select, shuffle, when
 from ...rules.activations import ACTIVATIONS
 from ...rules.axes import Axes
@@ -20,17 +21,17 @@ _AHEAD_BYTES = 3 * target.LINE_BYTES  # a square reads more rows than hardware p
 
 class Copy(NamedTuple):
     shape: Axes
-    source: int
+    source: Address
     source_strides: Axes
-    target: int
+    target: Address
     target_strides: Axes
 
 
 class Activate(NamedTuple):
     shape: Axes
-    address: int
+    address: Address
     strides: Axes
-    slope: int  # the address of one value
+    slope: Address  # one value
 
 
 class _Axis(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import loop, when
 from ...rules.axes import Axes, offset
 from .compiler import traced_routine
@@ -14,15 +15,15 @@ class Finishing(NamedTuple):
     sums: Axes
     parts: int  # 2 if pairs of real channels make a complex one
     imaginary: int  # bytes from an output value to its imaginary part
-    activate: int  # 0 if there is no activation
-    slope: int
-    convert: int  # 0 if the sums are made in the output itself
+    activate: Routine  # 0 if there is no activation
+    slope: Address
+    convert: Routine  # 0 if the sums are made in the output itself
 
 
 class Finish(NamedTuple):
-    finishing: int
-    sums: int
-    out: int
+    finishing: Address
+    sums: Address
+    out: Address
     start: Axes  # counting real channels
     shape: Axes
 

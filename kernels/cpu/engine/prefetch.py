@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...ir.layout import size_of
+from ...ir.layout import Address, size_of
 from ...ir.trace import Value, loop, minimum, select, when
 from ...rules.axes import offset
 from .blocks import Extent, locate
@@ -13,8 +13,8 @@ from .records import load_record, store_record
 class Footprint(NamedTuple):
     """The cache lines of a block, as offsets from its origin."""
 
-    offsets: int  # the address of the first
-    end: int
+    offsets: Address  # the first
+    end: Address
     pace: int  # bytes of offsets for each tile
 
 
@@ -31,7 +31,7 @@ class Ahead(NamedTuple):
 
 class _Stream(NamedTuple):
     left: Footprint
-    origin: int
+    origin: Address
 
 
 STREAMS_BYTES = 2 * size_of(_Stream)

@@ -6,6 +6,7 @@ A complex channel becomes two real ones, the real part first.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...ir.layout import Address, Routine
 from ...ir.trace import Cell, Value, branches, constant, loop, loop_while, minimum, select, when
 from ...rules.axes import Axes
 from ...rules.padding import FILLED, source_index
@@ -22,33 +23,33 @@ class Run(NamedTuple):
     extra: int  # cells beyond those that a single tap would read
 
 
-class Axis(NamedTuple):
+class StagedAxis(NamedTuple):
     size: int
     mode: int
-    fill: int  # the address of the fill's real and imaginary parts, 8 bytes apart
+    fill: Address  # the fill's real and imaginary parts, 8 bytes apart
     stride: int
     step: int  # positions between a run's cells: the stride, or 1
     advance: int  # cells between neighbouring outputs: 1, or the stride
-    runs: int  # the address of the runs
+    runs: Address  # the runs
     run_count: int
 
 
 class Staging(NamedTuple):
-    rows: Axis
-    columns: Axis
+    rows: StagedAxis
+    columns: StagedAxis
     source: Axes
     staged: Axes
     parts: int  # 2 if the sum reads complex values
     imaginary: int  # bytes from a source value to its imaginary part; 0 if it has none
-    convert: int  # a copy from the source's format
-    fill: int  # a copy of one value in the staged format
-    zero: int  # the address of one
+    convert: Routine  # a copy from the source's format
+    fill: Routine  # a copy of one value in the staged format
+    zero: Address  # one
 
 
 class Stage(NamedTuple):
-    staging: int
-    x: int
-    scratch: int
+    staging: Address
+    x: Address
+    scratch: Address
     start: Axes  # the first image, real input channel, output row and output column
     shape: Axes
     keep_fill: int  # whether the scratch already holds this block's fill values

@@ -172,15 +172,20 @@ def outer_tile(
                 offset = read_weight(bias + j * span * size, real, lanes)
                 _add_partials(sweep, offset, partial(outputs, j))
 
+    def tiles() -> Iterator[tuple[Any, Value]]:
+        firsts = partial(loop, 0, sweep.site_count, heights[0])
+        if depthwise:  # a pixel's channels are neighbours in memory
+            return ((group, first) for first in firsts() for group in _groups(sweep, width * lanes))
+        return ((group, first) for group in _groups(sweep) for first in firsts())
+
     heights = tile_heights(sites_per_tile(channel_vectors, width))
-    for start, bias, groups in _groups(sweep, width * lanes if depthwise else 1):
+    for (start, bias, groups), first in tiles():
+        advance(sweep.streams, sweep.stream_count)
         channels = groups if depthwise else sweep.channels
-        for first in loop(0, sweep.site_count, heights[0]):
-            advance(sweep.streams, sweep.stream_count)
-            left = minimum(sweep.site_count - first, heights[0])
-            for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
-                with when((left <= height) & (left > shorter)):
-                    tile(start, bias, first, height, shorter + 1)
+        left = minimum(sweep.site_count - first, heights[0])
+        for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
+            with when((left <= height) & (left > shorter)):
+                tile(start, bias, first, height, shorter + 1)
 
 
 def add_column(sums: list[Cell], rows: Any, weights: Iterator[Value]) -> None:
