@@ -61,7 +61,7 @@ def rewritten(source: str, prices: dict[str, float]) -> str:
 
 
 def main() -> None:
-    parser = subjects.parser(__doc__, seeds=[0, 1, 2])
+    parser = subjects.parser(__doc__, seeds=[10, 11], count=300)
     parser.add_argument("--write", action="store_true", help="rewrite the prices in costs.py")
     args, present = parser.parse_args(), dataclasses.asdict(costs.PRICES)
     prices, shares, error = fit(subjects.measured(args, is_for_fit=True), present)

@@ -72,7 +72,7 @@ def _worst(outcomes: list[Outcome], count: int) -> str:
 
 
 def main() -> None:
-    parser = subjects.parser(__doc__, seeds=[22])
+    parser = subjects.parser(__doc__, seeds=[22], count=600)
     parser.add_argument("--worst", type=int, default=15, help="how many problems to list")
     parser.add_argument("--write", action="store_true", help="rewrite the docs' figures")
     args = parser.parse_args()

@@ -90,10 +90,10 @@ class Convolution:
         return functools.partial(calls.PLANS.popitem()[1].run, (out, x, *weights))
 
 
-def parser(description: str | None, seeds: list[int]) -> argparse.ArgumentParser:
+def parser(description: str | None, seeds: list[int], count: int) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--seeds", type=int, nargs="+", default=seeds)
-    arguments.add_argument("--count", type=int, default=300, help="problems for each seed")
+    arguments.add_argument("--count", type=int, default=count, help="problems for each seed")
     arguments.add_argument("--resume", action="store_true", help="keep the times in the file")
     return arguments
 

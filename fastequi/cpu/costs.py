@@ -43,7 +43,6 @@ class Counts:
     winograd_weights: float = _price(avx512=19, avx2=12)
     butterflies: float = _price(avx512=7.3, avx2=2.9)  # complex vectors through one pass of an FFT
     fft_points: float = _price(avx512=20, avx2=8.9)  # complex vectors into an FFT, or out of one
-    settled_taps: float = _price(avx512=1.5, avx2=1.1)  # of outputs that an exact FFT sums again
     # Memory
     l2_lines: float = _price(avx512=0.44, avx2=0.76)  # lines that miss the first-level cache,
     l3_lines: float = _price(avx512=2.3, avx2=2.8)  # those that miss the second too,

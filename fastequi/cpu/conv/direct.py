@@ -57,7 +57,7 @@ class Coverage(NamedTuple):
 def with_rows_joined(problem: Problem) -> Problem:
     """A pointwise problem as one long row, so that no lanes idle at the ends of short ones."""
     rows, columns, views = problem.rows, problem.columns, (problem.x, problem.out)
-    if any((s.taps, s.stride, s.before, s.after) != (1, 1, 0, 0) for s in (rows, columns)):
+    if problem.area > 1 or any((s.stride, s.before, s.after) != (1, 0, 0) for s in (rows, columns)):
         return problem
     if any(view.strides.rows != view.shape.columns * view.strides.columns for view in views):
         return problem
@@ -219,7 +219,9 @@ class DirectSum(planner.Planner):
         kept = input_bytes + self.sites(block) * SITE_BYTES
         if finishes or partials > 1 or footprints.stalls_stores(problem.out):
             kept += sums_bytes
-        counts.touch(input_bytes * (panels - self.in_place + 1) + sums_bytes * finishes, kept)
+        # What is prefetched for the next block shares the cache.
+        among = kept + (input_bytes + sums_bytes) * footprints.is_cold(problem.x, self.available)
+        counts.touch(input_bytes * (panels + (not self.in_place)) + sums_bytes * finishes, among)
         counts.touch(sums_bytes * (partials - 1), kept / panels)
         share = block.groups * block.outputs / (problem.groups * problem.outputs)
         counts.touch(self.weight_bytes * share, self.weight_bytes + kept)

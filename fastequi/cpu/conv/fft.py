@@ -33,6 +33,7 @@ _MANY_OUTPUTS = 16
 _SCRATCH_BYTES = 8 << 20  # exceeded only if a kernel's smallest tile needs more
 _SPECTRA_BYTES = 64 << 20
 _FAILURES = 4e-6  # the share of outputs on noise that fail the test, over the root of a tile's area
+_SETTLING_WASTE = 4  # their windows are read in pieces that straddle cache lines
 
 
 class _TileSide(NamedTuple):
@@ -126,8 +127,10 @@ class Fourier(Planner):
             counts.exponentials += math.prod(shape)
         if self.exact:
             failures = math.prod(shape) * _FAILURES * math.sqrt(rows * columns)
-            counts.settled_taps += failures * problem.taps / self.lanes
-            counts.touch(failures * problem.taps * size, kept)
+            vectors = failures * problem.taps / self.lanes
+            counts.multiply_adds += vectors
+            counts.unaligned_loads += vectors
+            counts.touch(_SETTLING_WASTE * vectors * VECTOR_BYTES, spectrum_bytes, vectors / 2)
         return kept
 
     def preparation(self, block: Extent | None = None) -> Counts:

@@ -33,7 +33,6 @@ class Planner(ABC):
         self.size, self.lanes = size, target.lanes(size)
         images, _, rows, columns = problem.out.shape
         self.whole = Extent(problem.outputs, images, problem.groups, rows, columns)
-        self.array_bytes = footprints.bytes_of(problem.x) + footprints.bytes_of(problem.out)
 
     @abstractmethod
     def count(self, counts: Counts, block: Extent) -> int:
@@ -52,7 +51,7 @@ class Planner(ABC):
         bounds = self.largest, self.longest, self.most_bytes
         return choose_blocks(self.whole, self.grain, self.cost, self.available, *bounds)
 
-    @property
+    @functools.cached_property
     def cycles(self) -> float:
         if self.unfit:
             return math.inf
@@ -80,15 +79,17 @@ class Planner(ABC):
         """Count one pass over a block's part of x and of out."""
         problem = self.problem
         outputs = block.groups * block.outputs // (1 + problem.types.is_complex)
-        writes = block.images, outputs, block.rows, block.columns
-        for array, extent in (problem.x, footprints.reads(problem, block)), (problem.out, writes):
+        reads, writes = footprints.reads(problem, block), (block.images, outputs, *block[3:])
+        among = footprints.bytes_of(problem.x) + footprints.bytes_of(problem.out)
+        # Stores wait for a new run's first lines longer than loads, which tiles prefetch.
+        for array, extent, waits in (problem.x, reads, 1), (problem.out, writes, 2):
             runs, run_bytes = footprints.runs(array, extent)
-            counts.touch(runs * run_bytes, self.array_bytes, runs)
+            counts.touch(runs * run_bytes, among, waits * runs)
 
     def count_staging(self, counts: Counts, shape: Axes, staged: Axes, step: int = 1) -> None:
         """Count filling `shape` in scratch from every `step`th column of x."""
         x = self.problem.x
-        source = x.strides._replace(columns=x.strides.columns * step)
+        source = Axes(*x.strides[:3], x.strides.columns * step)
         staging.count_copy(counts, shape, source, staged, x.dtype.itemsize, self.size)
         # Each edge of the image that a block meets cuts it into further copies.
         down, across = (

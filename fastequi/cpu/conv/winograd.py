@@ -173,7 +173,9 @@ class LargeWinograd(planner.Planner):
             self.whole.outputs,
         )
         counts.calls += sweeps * self.partials if self.partials > 1 else 0
-        counts.touch(2 * layout.end + sweeps * (layout.steps.x + 2 * layout.steps.out), layout.end)
+        passed = 2 * layout.end + sweeps * (layout.steps.x + 2 * layout.steps.out)
+        runs = 2 * sweeps * self.partials * layout.tiles  # a tile's inputs, and its products
+        counts.touch(passed, layout.end, runs)
         counts.touch(sweeps * self.product_bytes, self.weight_bytes + layout.end)
         return layout.end
 

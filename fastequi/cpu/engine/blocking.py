@@ -62,14 +62,13 @@ def choose_blocks(
     whole = whole._replace(images=max(whole.images, 1))
     workers = threads.worthwhile(cost(whole).cycles, available)
 
-    def grains(extent: Extent) -> int:
-        return math.prod(map(ceil_div, extent, grain))
+    grains = math.prod(map(ceil_div, whole, grain))
 
     def judge(block: Extent) -> Blocking:
         cycles, scratch_bytes, _ = cost(block)
         cycles = cycles * max(1, scratch_bytes / most_bytes) + PRICES.tasks
         tasks = math.prod(map(ceil_div, whole, block))
-        fullness = grains(whole) / grains(block) / tasks
+        fullness = grains / math.prod(map(ceil_div, block, grain)) / tasks
         used = min(workers, tasks)
         return Blocking(block, tasks, used, finish_time(cycles, tasks, used, fullness))
 
@@ -92,4 +91,4 @@ def _halves(whole: Extent, block: Extent, grain: Extent) -> Iterator[Extent]:
         half = round_up(ceil_div(total, 2 * ceil_div(total, side)), unit)
         # A block's output channels must be consecutive, so only a single group is divided.
         if half < side and (axis > 0 or block.groups == 1):
-            yield block._replace(**{Extent._fields[axis]: half})
+            yield Extent(*block[:axis], half, *block[axis + 1 :])

@@ -12,7 +12,7 @@ from ...kernels.cpu.engine import copy, target
 from ...kernels.cpu.engine.finish import Finishing, finish
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.stage import Run, StagedAxis, Staging, stage
-from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, LINE_BYTES
+from ...kernels.cpu.engine.target import LINE_BYTES
 from ...kernels.rules import padding
 from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
@@ -112,18 +112,6 @@ def count_copy(
         counts.single_values += values
 
 
-def copy_cycles(shape: Axes, size: int, interleaved: bool, turns: bool) -> float:
-    """The time to copy a block into scratch; `turns` if the layout changes."""
-    counts, layouts = Counts(), (planar_strides(shape, size), interleaved_strides(shape, size))
-    count_copy(counts, shape, layouts[interleaved != turns], layouts[interleaved], size, size)
-    return counts.cycles
-
-
-def cache_penalty(scratch_bytes: int) -> float:
-    """Copies cost up to twice as much once a block outgrows the first-level cache."""
-    return 1 + min(1, math.log(max(1, scratch_bytes / L1_BYTES), L2_BYTES / L1_BYTES))
-
-
 def formats(*dtypes: DType) -> list[str]:
     """The formats that a value passes through, without repeats."""
     return [form for form, _ in itertools.groupby(map(format_of, dtypes))]
@@ -138,9 +126,11 @@ def copier(*dtypes: DType) -> int:
 
 def constants(tables: Tables, values: Any, precision: DType, stored: DType, pitch: int = 8) -> int:
     """The address of some values, `pitch` bytes apart."""
+    step = pitch // stored.itemsize
+    spaced = np.zeros(round_up(len(values) * step, 8), stored)
     with np.errstate(over="ignore"):
-        spaced = np.repeat(np.array(values, precision).astype(stored), pitch // stored.itemsize)
-    return tables.add(np.resize(spaced, round_up(len(spaced), 8)).view(np.int64))
+        spaced[: len(values) * step : step] = np.asarray(values, precision)
+    return tables.add(spaced.view(np.int64))
 
 
 def mode_of(slide: Slide) -> int:
