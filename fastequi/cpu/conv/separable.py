@@ -30,7 +30,7 @@ class SeparablePasses(Planner):
         self.dtype, options = problem.types.precision, problem.options
         self.rank = problem.ranks.at(self.dtype)
         if options.exact:
-            raise Declined("it sums in another order, which takes exact=False")
+            raise Declined("it sums in another order, which needs exact=False")
         if not self.rank or (problem.inputs, problem.outputs) != (1, 1):
             raise Declined("the weight is not a depthwise kernel of low rank")
         if options.stride != (1, 1) or options.dilation != (1, 1):

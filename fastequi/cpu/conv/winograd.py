@@ -96,7 +96,7 @@ class LargeWinograd(planner.Planner):
 
     def __init__(self, problem: Problem, available: int) -> None:
         if problem.options.exact:
-            raise Declined("its rounding depends on position, which takes exact=False")
+            raise Declined("it rounds by position, which needs exact=False")
         if problem.area > summation.SMALL_AREA:
             raise Declined("the kernel is too large")
         super().__init__(problem, available, problem.sum_type.itemsize)
