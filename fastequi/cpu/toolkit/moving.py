@@ -14,7 +14,7 @@ from ...kernels.rules.axes import Axes
 from ...problem.arrays import View
 from ...problem.convolution import Problem
 from ...problem.dtypes import FLOAT64
-from ...problem.geometry import arrangement
+from ...problem.geometry import arrangement, ceil_div
 from ...program.steps import Operand, Step, Temporary
 from ..costs import Counts
 from ..engine import jobs, staging
@@ -33,7 +33,9 @@ def translation(step: Step, available: int) -> jobs.Planned:
     size = out.dtype.itemsize
 
     def count(counts: Counts, shape: Axes) -> int:
-        staging.count_copy(counts, shape, x.strides, out.strides, size, size)
+        for columns in shape.columns // 2, ceil_div(shape.columns, 2):  # a shift cuts each row
+            piece = shape._replace(columns=columns)
+            staging.count_copy(counts, piece, x.strides, out.strides, size, size)
         count_pass(counts, x, shape)
         return 0
 

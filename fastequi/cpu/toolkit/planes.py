@@ -70,7 +70,7 @@ class _PlanesPlanner:
         x, size, shape = self.x, self.size, Axes(*block[:2], *self.x.shape[2:])
         passes = 1 + (self.reduction.has_sums and not self.estimates)
         vectors = math.prod(shape) / self.lanes
-        counts.multiply_adds = vectors * (2 + self.estimates) * passes
+        counts.multiply_adds = vectors * (3 + self.estimates) * passes
         counts.sites = block.images * block.channels / self.width * (2 + passes)
         count_pass(counts, x, shape)
         if not self.in_place:

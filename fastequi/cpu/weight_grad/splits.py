@@ -61,10 +61,9 @@ class Tiling(ABC):
     def tile(self, tables: Tables, block: Extent, scratch: SplitScratch) -> tuple[Routine, Any]:
         """A routine of `Products`, and its record."""
 
+    @abstractmethod
     def count_products(self, counts: Counts, block: Extent) -> None:
         """Of one chunk."""
-        weights = block.groups * block.outputs * block.rows * self.problem.area
-        counts.multiply_adds += weights * math.prod(self.chunk) / self.lanes
 
     def taps(self, block: Extent, staged: Axes) -> Any:
         """The offset in the staged x of each (input, row, column) of a weight."""

@@ -13,12 +13,12 @@ from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.weight_grad.dot_tile import MOST_TAPS, DotTiling, dot_tile
 from ...kernels.cpu.weight_grad.fft import SpectralTiling, add_spectra
-from ...kernels.cpu.weight_grad.outer_tile import OuterTiling, TapShift, outer_sweeps
+from ...kernels.cpu.weight_grad.outer_tile import CHAIN_PIXELS, OuterTiling, TapShift, outer_sweeps
 from ...kernels.ir.layout import Routine
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.dtypes import FLOAT32, FLOAT64
-from ...problem.geometry import round_up
+from ...problem.geometry import ceil_div, round_up
 from ...program.reduction import adding_splits
 from ...program.steps import Step
 from ..conv import transforms
@@ -63,6 +63,16 @@ class _OuterProducts(Tiling):
             self.grain = Extent(self.width, 1, 1, 4 if self.x_interleaved else 2, 1)
         self.lines = tuple(map(staging.any_line, problem.slides, self.chunk[3:]))
         self.own_bytes = math.prod(self.chunk) * tiles.TAP_BYTES
+
+    def count_products(self, counts: Counts, block: Extent) -> None:
+        channels, others = (block.outputs, block.rows)[:: -1 if self.across_inputs else 1]
+        sums = (
+            block.groups * others * self.problem.area * round_up(channels, self.width) / self.lanes
+        )
+        vectors, pixels = self.width // self.lanes, math.prod(self.chunk)
+        counts.multiply_adds += sums * pixels
+        counts.loads += sums * pixels * (1 / vectors + 1 / tiles.sites_per_tile(True, vectors))
+        counts.stores += sums * ceil_div(pixels, CHAIN_PIXELS)
 
     def sums(self, block: Extent) -> tuple[Axes, int]:
         area, width = self.problem.area, self.problem.columns.taps

@@ -12,7 +12,7 @@ from ..engine.target import VECTOR_BYTES
 from ..engine.tiles import TAP_BYTES, Operands, Sweep, Tap
 from .splits import Products
 
-_CHAIN_PIXELS = 128  # in one partial sum, at most; it is part of the order of summation
+CHAIN_PIXELS = 128  # in one partial sum, at most; it is part of the order of summation
 
 
 class TapShift(NamedTuple):
@@ -48,7 +48,7 @@ def outer_sweeps(job: Any, across_inputs: bool) -> None:
                     store_record(table, Tap(*pixel), index)
 
     pixels = chunk.images * chunk.rows * chunk.columns
-    chains = (pixels + _CHAIN_PIXELS - 1) // _CHAIN_PIXELS
+    chains = (pixels + CHAIN_PIXELS - 1) // CHAIN_PIXELS
     group_step = Operands(
         others * scalars.strides.channels,
         channels * vectors.strides.channels,
