@@ -11,6 +11,7 @@ from ..cpu.engine import threads
 from ..cuda import driver, missing
 from ..kernels.cpu.engine import target
 from ..kernels.ir import storage
+from ..kernels.ir.host import FEATURES
 
 _NOTABLE_FEATURES = ("avx", "fma", "f16c", "neon", "sve")
 
@@ -18,7 +19,7 @@ _NOTABLE_FEATURES = ("avx", "fma", "f16c", "neon", "sve")
 def facts() -> dict[str, str]:
     modules = numba, llvmlite, np
     chip = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
-    features = sorted(name for name in target.FEATURES if name.startswith(_NOTABLE_FEATURES))
+    features = sorted(name for name in FEATURES if name.startswith(_NOTABLE_FEATURES))
     return {
         "fastequi": __version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",

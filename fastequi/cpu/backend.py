@@ -12,12 +12,12 @@ from ..program.executable import Buffers, Executable, Shared
 from ..program.steps import Prepared, Program, Step, Temporary
 from .convolution import convolution
 from .engine import jobs
-from .engine.jobs import Launch, Planned, Planner, Script
+from .engine.jobs import Launch, Planned, Script, StepPlanner
 from .toolkit import local, moving, planes, pooling
 from .transposed import folding, phases
 from .weight_grad import tilings
 
-_PLANNERS: dict[str, Planner] = {
+_PLANNERS: dict[str, StepPlanner] = {
     "convolution": convolution,
     "phases": phases.phases,
     "fold": folding.fold,

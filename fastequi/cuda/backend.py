@@ -18,7 +18,7 @@ from ..program.steps import Constant, Prepared, Program, Step
 from . import gemm, halo, toolkit, weight_grad
 from .buffer import Buffer
 from .driver import BoundKernel, Gpu
-from .launches import GpuLaunch, Packed, Planned, Planner
+from .launches import GpuLaunch, Packed, Planned, StepPlanner
 from .work import StreamWork
 
 ALGORITHMS: list[Algorithm] = [gemm.ImplicitGemm, halo.HaloTile]
@@ -38,7 +38,7 @@ def _fold(step: Step, gpu: Gpu) -> Iterator[GpuLaunch]:
         yield GpuLaunch(bound, (buffer, out if addition.into_out else buffer))
 
 
-_PLANNERS: dict[str, Planner] = {
+_PLANNERS: dict[str, StepPlanner] = {
     "phases": lambda step, _: phases.apart(step),
     "fold": _fold,
     "weight gradient": weight_grad.weight_gradient,

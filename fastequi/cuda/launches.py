@@ -24,4 +24,4 @@ class Packed(Prepared):
 
 
 Planned = Iterable[GpuLaunch | Step]
-Planner = Callable[[Step, Gpu], Planned]
+StepPlanner = Callable[[Step, Gpu], Planned]

@@ -54,11 +54,6 @@ class Problem:
         """Terms in the sum for one real output."""
         return self.inputs * self.area
 
-    @property
-    def multiply_adds(self) -> int:
-        images, _, *size = self.out.shape
-        return images * self.groups * self.outputs * math.prod(size) * self.taps
-
     @functools.cached_property
     def sum_type(self) -> DType:
         is_large = summation.is_large(self.area // self.columns.taps, self.columns.taps)

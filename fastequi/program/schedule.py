@@ -18,7 +18,6 @@ class Declined(Exception):
 
 
 Algorithm = Callable[..., Proposal]
-Schedule = Any
 
 
 class Choice(NamedTuple):

@@ -8,7 +8,7 @@ import sys
 
 from llvmlite import ir
 
-from ..cpu.engine.target import CONVERTS_HALVES
+from ..ir.host import FEATURES
 from ..ir.trace import F32, F64, FLOATS, I32, Value, fma, llvm, maximum, minimum, select, size_of
 
 NATIVE, _FOREIGN = ("<", ">") if sys.byteorder == "little" else (">", "<")
@@ -76,7 +76,7 @@ def _to_integer(value: Value, size: int, signed: bool) -> Value:
 
 def _converts_halves(value: Value) -> bool:
     """If not, integers do it: LLVM would call helpers that a JIT lacks."""
-    return value.is_vector and CONVERTS_HALVES  # only the CPU's kernels have vectors
+    return value.is_vector and "f16c" in FEATURES  # only the CPU's kernels have vectors
 
 
 def _from_half(half: Value) -> Value:

@@ -6,9 +6,9 @@ from support import assert_same, in_layout, noise, whole_numbers
 
 import fastequi as fe
 from fastequi.api import calls, polyphase
-from fastequi.cpu.engine import jobs, threads
+from fastequi.cpu.engine import jobs, staging, threads
 from fastequi.cpu.toolkit import planes
-from fastequi.cpu.weight_grad import order, splits, tilings
+from fastequi.cpu.weight_grad import order, tilings
 from fastequi.kernels.cpu.engine import target
 from fastequi.kernels.cpu.engine.compiler import traced_routine
 from fastequi.kernels.cpu.engine.memory import load, store
@@ -195,7 +195,7 @@ def report_reuse(job):
 
 
 def test_like_chunks_keep_their_padding_and_their_table_of_pixels(planned, monkeypatch):
-    monkeypatch.setattr(splits, "stage", note_kept_fill)
+    monkeypatch.setattr(staging, "stager", note_kept_fill)
     monkeypatch.setattr(tilings, "dot_tile", lambda *_: report_reuse())
     fe.set_num_threads(1)
     x = np.ones((4, 1, 64, 128), "f4")  # each image is a chunk, and a split

@@ -78,6 +78,8 @@ class _SiteTiles(DirectSum):
     ) -> float:
         """Count tiles over sites in several lists, and return how often a site's input is read."""
         tallest, shortest, width = self.heights[0], self.heights[-1], self.tile_width
+        rows: float
+        count: float
         if lists == 1:
             whole, rest = divmod(sites, tallest)
             last = min(height for height in (0, *self.heights) if height >= rest)

@@ -10,10 +10,8 @@ from typing import NamedTuple
 from ...kernels.cpu.conv.direct import Direct, Siting, direct
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.copy import fill
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.prefetch import STREAMS_BYTES
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.engine.tiles import SITE_BYTES, Operands
 from ...kernels.ir.layout import Routine
@@ -21,11 +19,10 @@ from ...kernels.rules import summation
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import ceil_div, round_up
-from ...program.schedule import Schedule
 from ..costs import Counts
 from ..engine import footprints, jobs, staging
 from ..engine.blocking import Blocking
-from ..engine.packing import packer
+from ..engine.packing import Packing
 from ..engine.staging import Line
 from . import planner, taps
 
@@ -238,13 +235,11 @@ class DirectSum(planner.Planner):
         self.tile()
         direct()
         staging.compile_transfers(self.problem, self.problem.sum_type)
-        packer(self.panels, self.available)
+        self.panels.compile()
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> jobs.Schedule:
         name, work = f"{self.name}, in {self.problem.sum_type}", self.work(Tables(), self.blocking)
-        return jobs.schedule(
-            self.asked, name, work, self.panels, packer(self.panels, self.available)
-        )
+        return jobs.Schedule(name, work, self.panels, Packing(self.panels))
 
     def work(self, tables: Tables, blocking: Blocking) -> jobs.Work:
         problem, panels, block, cover = self.problem, self.panels, blocking.block, self.coverage
@@ -267,17 +262,14 @@ class DirectSum(planner.Planner):
         revisits_out = bool(scratch.sums) or self.partials(cover.columns) > 1
         is_streamed = self.weight_bytes > planner.STREAMED_BYTES
         partial_bytes = int(panels.panel_bytes / self.partials(problem.columns.taps))
+        how = staging.staging(tables, x, problem.slides, lines, staged, types, sum_type)
         details = Direct(
             grid=Grid(self.whole, block),
             inputs=problem.inputs,
             partial=self.partial,
-            stage=0 if self.in_place else stage(),
             x_shift=-problem.rows.before * staged.rows - problem.columns.before * staged.columns,
-            staging=staging.staging(tables, x, problem.slides, lines, staged, types, sum_type),
-            finish=finish(),
-            finishing=staging.finishing(
-                tables, out, scratch.sums, types, problem.options, sum_type
-            ),
+            staging=0 if self.in_place else how,
+            finishing=staging.finishing(tables, problem, scratch.sums, sum_type),
             clear=fill(self.size) if self.reads_leftovers() else 0,
             zero=tables.add([0]),
             fills_zeros=not any(slide.fill for slide in problem.slides),

@@ -10,9 +10,7 @@ from ...kernels.cpu.conv.fft import Kernels, Spectral, spectral, transform_kerne
 from ...kernels.cpu.conv.fourier import POINT_BYTES
 from ...kernels.cpu.engine import tiles
 from ...kernels.cpu.engine.blocks import Extent, Grid
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import LINE_BYTES, VECTOR_BYTES
 from ...kernels.ir.layout import Routine
 from ...kernels.rules import summation
@@ -20,11 +18,11 @@ from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.dtypes import FLOAT32, FLOAT64
 from ...problem.geometry import Slide, ceil_div, round_up
-from ...program.schedule import Declined, Schedule
+from ...program.schedule import Declined
 from ..costs import PRICES, Counts
 from ..engine import jobs, staging, threads
 from ..engine.blocking import Blocking, finish_time
-from ..engine.packing import packer, panels_of, preparer
+from ..engine.packing import Packing, panels_of
 from . import transforms
 from .planner import Planner
 
@@ -157,7 +155,7 @@ class Fourier(Planner):
 
     def compile(self) -> list[Routine]:
         size = self.size
-        packer(self.panels, self.available)
+        self.panels.compile()
         staging.compile_transfers(self.problem, self.dtype)
         return [
             spectral(size, self.exact),
@@ -176,7 +174,7 @@ class Fourier(Planner):
         by_sum = problem.rows.taps + problem.columns.taps * problem.inputs
         return 1.01 * (by_fft + by_sum) * 2.0**-53
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> jobs.Schedule:
         problem, tables, size, dtype = self.problem, Tables(), self.size, self.dtype
         block, slides = self.blocking.block, problem.slides
         rows, columns = self.tile(block)
@@ -223,7 +221,6 @@ class Fourier(Planner):
             kernels=kernels,
             row_stride=problem.rows.stride,
             column_stride=problem.columns.stride,
-            stage=stage(),
             staging=staging.staging(tables, problem.x, slides, lines, staged, problem.types, dtype),
             staged=staged,
             spectra_at=spectra_at,
@@ -238,10 +235,7 @@ class Fourier(Planner):
             tile=column_tile,
             one_tap=tables.add(tiles.Tap(0, 0)),
             parts=self.parts,
-            finish=finish(),
-            finishing=staging.finishing(
-                tables, problem.out, kept, problem.types, problem.options, dtype
-            ),
+            finishing=staging.finishing(tables, problem, kept, dtype),
         )
         spare_bytes = LINE_BYTES + self.kernel_count * (
             LINE_BYTES + problem.inputs * kernels.spectrum_bytes
@@ -253,10 +247,9 @@ class Fourier(Planner):
             jobs.spread(self.kernel_count, self.preparation().cycles, self.available),
             points[0] * POINT_BYTES,
         )
-        return jobs.schedule(
-            problem,
+        return jobs.Schedule(
             f"{self.name} on {rows}x{columns} tiles, in {dtype}",
             jobs.Work(task, details, tables, self.blocking, sums_at + sums.images),
             (self.panels, points),
-            preparer(self.panels, self.available, spare_bytes, transforming),
+            Packing(self.panels, spare_bytes, transforming),
         )

@@ -5,20 +5,18 @@ import math
 from ...kernels.cpu.conv.separable import Separable, SeparablePass, separable
 from ...kernels.cpu.engine import tiles
 from ...kernels.cpu.engine.blocks import Extent, Grid
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.prefetch import STREAMS_BYTES
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import VECTOR_BYTES
 from ...kernels.cpu.engine.tiles import COLUMN_ROWS, Operands, Site, Tap
 from ...kernels.ir.layout import Routine
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import round_up
-from ...program.schedule import Declined, Schedule
+from ...program.schedule import Declined
 from ..costs import Counts
 from ..engine import footprints, jobs, staging
-from ..engine.packing import Packing, packer, panels_of
+from ..engine.packing import Packing, panels_of
 from .arrangements import count_columns
 from .planner import Planner
 
@@ -68,12 +66,12 @@ class SeparablePasses(Planner):
         return scratch_bytes
 
     def compile(self) -> list[Routine]:
-        packer(self.panels, self.available)
+        self.panels.compile()
         staging.compile_transfers(self.problem, self.dtype)
         depths = self.problem.rows.taps, 1
         return [separable(), *(tiles.column_tile_for(self.size, False, depth) for depth in depths)]
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> jobs.Schedule:
         problem, tables, size = self.problem, Tables(), self.size
         slides, types, dtype = problem.slides, problem.types, self.dtype
         height, width = problem.rows.taps, problem.columns.taps
@@ -112,7 +110,6 @@ class SeparablePasses(Planner):
         tile_count = self.rank * (down.site_count + across.site_count)
         details = Separable(
             grid=Grid(self.whole, self.blocking.block),
-            stage=stage(),
             staging=staging.staging(tables, problem.x, slides, lines, strides[0], types, dtype),
             staged_shape=outputs,
             down=down,
@@ -120,14 +117,11 @@ class SeparablePasses(Planner):
             rank=self.rank,
             term_bytes=(height + width) * size,
             panel_bytes=self.panels.panel_bytes,
-            finish=finish(),
-            finishing=staging.finishing(
-                tables, problem.out, strides[2], types, problem.options, dtype
-            ),
+            finishing=staging.finishing(tables, problem, strides[2], dtype),
             ahead=footprints.ahead(tables, problem, self.blocking, tile_count),
             streams_at=places[3],
         )
         work = jobs.Work(task, details, tables, self.blocking, places[3] + STREAMS_BYTES)
         name = f"{self.name}, in {self.dtype}"
         packing = Packing(self.panels, rank=self.rank)
-        return jobs.schedule(problem, name, work, (self.panels, self.rank), packing)
+        return jobs.Schedule(name, work, (self.panels, self.rank), packing)

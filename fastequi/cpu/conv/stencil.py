@@ -16,7 +16,6 @@ from ...kernels.cpu.conv.stencil import (
 )
 from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.tiles import COLUMN_ROWS
 from ...kernels.ir.layout import Routine, size_of
@@ -24,11 +23,11 @@ from ...kernels.rules import padding, summation
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import ceil_div, round_up
-from ...program.schedule import Declined, Schedule
+from ...program.schedule import Declined
 from ..costs import Counts
 from ..engine import footprints, jobs, staging
 from ..engine.blocking import LONGEST_TASK
-from ..engine.packing import interleaved_panel, packer, panels_of
+from ..engine.packing import Packing, interleaved_panel, panels_of
 from .arrangements import count_columns
 from .planner import Planner
 
@@ -90,10 +89,11 @@ class _Stencil(Planner):
         counts.touch(kept, kept)
         return kept
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> jobs.Schedule:
         problem, tables = self.problem, Tables()
         rows, columns, dtype = problem.rows, problem.columns, problem.sum_type
         sources, filled_row = staging.source_indices(rows), np.full(self.filled_cells, rows.fill)
+        finishing = staging.finishing(tables, problem, None, dtype)
         common = Stencil(
             grid=Grid(self.whole, self.blocking.block),
             x=problem.x.strides,
@@ -102,14 +102,11 @@ class _Stencil(Planner):
             rows=tables.add(np.append(sources, [sources[-1]] * COLUMN_ROWS)),  # for the last strip
             filled_row=staging.constants(tables, filled_row, dtype, dtype, self.size),
             fill=staging.constants(tables, [columns.fill], dtype, dtype),
-            finish=finish() if problem.options.activation else 0,
-            finishing=staging.finishing(
-                tables, problem.out, None, problem.types, problem.options, dtype
-            ),
+            finishing=finishing if problem.options.activation else 0,
         )
         work = jobs.Work(self.compile(), self.details(tables, common), tables, self.blocking)
-        prepare = packer(self.panels, self.available)
-        return jobs.schedule(problem, f"{self.name}, in {dtype}", work, self.panels, prepare)
+        prepare = Packing(self.panels)
+        return jobs.Schedule(f"{self.name}, in {dtype}", work, self.panels, prepare)
 
 
 class PlaneColumnsInPlace(_Stencil):
@@ -143,7 +140,7 @@ class PlaneColumnsInPlace(_Stencil):
         return tiles
 
     def compile(self) -> Routine:
-        packer(self.panels, self.available)
+        self.panels.compile()
         return pixel_stencil(self.size, self.problem.rows.taps)
 
     def patches(self, first: int) -> list[Patch]:
@@ -205,7 +202,7 @@ class InterleavedColumnsInPlace(_Stencil):
         return tiles
 
     def compile(self) -> Routine:
-        packer(self.panels, self.available)
+        self.panels.compile()
         return channel_stencil(self.size, self.problem.rows.taps)
 
     def details(self, tables: Tables, common: Stencil) -> ChannelStencil:

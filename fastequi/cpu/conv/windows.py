@@ -6,7 +6,6 @@ import numpy as np
 
 from ...kernels.cpu.conv.windows import RUNS, Windows, windows
 from ...kernels.cpu.engine.blocks import Extent, Grid
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.target import VECTOR_BYTES
 from ...kernels.ir.layout import Address
@@ -14,11 +13,11 @@ from ...kernels.rules import summation
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import Slide, ceil_div, round_up
-from ...program.schedule import Declined, Schedule
+from ...program.schedule import Declined
 from ..costs import Counts
 from ..engine import jobs, staging
 from ..engine.blocking import tile_count
-from ..engine.packing import packer
+from ..engine.packing import Packing
 from . import taps
 from .arrangements import DepthwiseVectors
 from .planner import Planner
@@ -103,7 +102,7 @@ class ClippedWindows(Planner):
         offsets = tables.add(staging.source_indices(slide) * stride)
         return tables.add(np.stack([first, stop, offsets + 8 * starts], -1))
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> jobs.Schedule:
         problem, tables, block = self.problem, Tables(), self.blocking.block
         x, (rows, columns), types, dtype = (
             problem.x,
@@ -131,13 +130,12 @@ class ClippedWindows(Planner):
             staged=staged,
             sums_at=sums_at,
             sums=sums,
-            finish=finish(),
-            finishing=staging.finishing(tables, problem.out, sums, types, problem.options, dtype),
+            finishing=staging.finishing(tables, problem, sums, dtype),
             direct=fallback.task,
             direct_details=tables.add(fallback.details),
         )
         work = jobs.Work(
             windows(), details, tables, self.blocking, max(end, fallback.scratch_bytes)
         )
-        name, packing = f"{self.name}, in {dtype}", packer(self.panels, self.available)
-        return jobs.schedule(problem, name, work, self.panels, packing)
+        name, packing = f"{self.name}, in {dtype}", Packing(self.panels)
+        return jobs.Schedule(name, work, self.panels, packing)

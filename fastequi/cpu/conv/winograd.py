@@ -17,10 +17,8 @@ from ...kernels.cpu.conv.winograd import (
 )
 from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.prefetch import STREAMS_BYTES
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.engine.tiles import Operands, Site, Tap
 from ...kernels.ir.layout import Routine
@@ -29,11 +27,11 @@ from ...kernels.rules.axes import Axes
 from ...kernels.rules.minimal_filtering import MOST_PRODUCTS, Filtering, gain
 from ...problem.convolution import Problem
 from ...problem.geometry import Slide, ceil_div, round_up
-from ...program.schedule import Declined, Schedule
+from ...program.schedule import Declined
 from ..costs import Counts
 from ..engine import footprints, jobs, staging
 from ..engine.blocking import tile_count
-from ..engine.packing import preparer
+from ..engine.packing import Packing
 from . import planner
 from .arrangements import ChannelVectors
 
@@ -209,7 +207,7 @@ class LargeWinograd(planner.Planner):
             product_bytes=self.product_bytes,
         )
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> jobs.Schedule:
         problem, tables, block = self.problem, Tables(), self.blocking.block
         layout, weights = self.layout(block), self.weights(tables)
         slides, types, dtype = problem.slides, problem.types, problem.sum_type
@@ -235,7 +233,6 @@ class LargeWinograd(planner.Planner):
             columns=axis(problem.columns, self.cuts[1]),
             weights=weights,
             panels=self.panel_count // problem.groups,
-            stage=stage(),
             staging=staging.staging(
                 tables, problem.x, slides, layout.lines, layout.staged, types, dtype
             ),
@@ -252,10 +249,7 @@ class LargeWinograd(planner.Planner):
             taps=tables.add([Tap(i * self.size, i * out_step) for i in range(_PARTIAL_CHANNELS)]),
             partial=ceil_div(self.depth, self.partials),
             sums=layout.sums or problem.out.strides,
-            finish=finish(),
-            finishing=staging.finishing(
-                tables, problem.out, layout.sums, types, problem.options, dtype
-            ),
+            finishing=staging.finishing(tables, problem, layout.sums, dtype),
             ahead=footprints.ahead(tables, problem, self.blocking, counts.tiles),
             weights_ahead=_PARTIAL_CHANNELS * self.panels.row_bytes * is_streamed,
             direct=direct(),
@@ -266,9 +260,9 @@ class LargeWinograd(planner.Planner):
         tasks = self.panel_count * ceil_div(problem.inputs, WEIGHT_TASK_CHANNELS)
         spread = jobs.spread(tasks, self.preparation().cycles, self.available)
         transforming = jobs.Work(transform_weights(*self.variant), weights, tables, spread)
-        prepare = preparer(self.panels, self.available, self.weight_bytes, transforming)
+        prepare = Packing(self.panels, self.weight_bytes, transforming)
         name = f"{self.name}, in {dtype}"
-        return jobs.schedule(problem, name, work, (self.panels, self.variant), prepare)
+        return jobs.Schedule(name, work, (self.panels, self.variant), prepare)
 
 
 class SmallWinograd(LargeWinograd):

@@ -49,7 +49,7 @@ class Script(NamedTuple):
 
 
 Planned = Iterable[Launch | Script | Step]
-Planner = Callable[[Step, int], Planned]  # of a step and the threads that it may use
+StepPlanner = Callable[[Step, int], Planned]  # of a step and the threads that it may use
 
 
 def spread(tasks: int, cycles: float, available: int) -> Blocking:
@@ -91,7 +91,3 @@ class Schedule(NamedTuple):
     work: Work
     key: Hashable  # equal for schedules that can share packed weights
     packing: Any
-
-
-def schedule(problem: Any, algorithm: str, work: Work, key: Hashable, packing: Any) -> Schedule:
-    return Schedule(algorithm, work, key, packing)

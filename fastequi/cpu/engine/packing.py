@@ -57,6 +57,9 @@ class Panels(NamedTuple):
     def group_bytes(self) -> int:
         return ceil_div(self.outputs, self.width) * self.panel_bytes
 
+    def compile(self) -> None:
+        copier(self.source, self.packed), pack.pack(self.packed.itemsize)
+
 
 def panels_of(problem: Problem, width: int, flags_nonfinite: bool = False) -> Panels:
     sizes = problem.groups, problem.outputs, problem.taps, width
@@ -80,15 +83,6 @@ class Packing(NamedTuple):
     spare_bytes: int = 0  # after the panels
     transform: jobs.Work | None = None  # fills those from the panels
     rank: int = 0  # if not 0, the panels hold so many terms of `low_rank.factors`
-
-
-def packer(panels: Panels, available: int) -> Packing:
-    copier(panels.source, panels.packed), pack.pack(panels.packed.itemsize)
-    return Packing(panels)
-
-
-def preparer(panels: Panels, available: int, spare_bytes: int, work: jobs.Work) -> Packing:
-    return Packing(panels, spare_bytes, work)
 
 
 class _Stored(NamedTuple):

@@ -3,15 +3,16 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.cpu.engine import copy, target
-from ...kernels.cpu.engine.finish import Finishing, finish
+from ...kernels.cpu.engine.finish import Finishing, finisher
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import Run, StagedAxis, Staging, stage
+from ...kernels.cpu.engine.stage import Run, StagedAxis, Staging, stager
 from ...kernels.cpu.engine.target import LINE_BYTES
 from ...kernels.rules import padding
 from ...kernels.rules.axes import Axes
@@ -19,7 +20,6 @@ from ...problem.arrays import View
 from ...problem.convolution import Problem
 from ...problem.dtypes import DType, Types, format_of
 from ...problem.geometry import Slide, ceil_div, round_up
-from ...problem.options import Options
 from ..costs import Counts
 
 
@@ -91,7 +91,7 @@ def pixel_list_strides(shape: Axes, size: int) -> Axes:
 
 
 def count_copy(
-    counts: Counts, shape: Axes, source: Axes, to: Axes, source_size: int, size: int
+    counts: Counts, shape: Sequence[Any], source: Axes, to: Axes, source_size: int, size: int
 ) -> None:
     """Count the work of `copy.copy` between these strides, which writes values of `size` bytes."""
     axes = sorted([(abs(t), abs(s), n) for n, s, t in zip(shape, source, to, strict=True) if n > 1])
@@ -171,6 +171,7 @@ def staging(
         for slide, line, fill in zip(slides, lines, addresses, strict=True)
     )
     record = Staging(
+        stager=stager(),
         rows=rows,
         columns=columns,
         source=x.strides,
@@ -184,34 +185,33 @@ def staging(
     return tables.add(record)
 
 
-def _finishers(out: View, types: Types, options: Options, sum_type: DType) -> tuple[int, int]:
+def _finishers(problem: Problem, sum_type: DType) -> tuple[int, int]:
     """The activation's routine, or 0, and the copy from the sums to the output."""
-    sizes = sum_type.itemsize, types.precision.itemsize
+    types, activation = problem.types, problem.options.activation
     return (
-        copy.activate(options.activation, *sizes) if options.activation else 0,
-        copier(sum_type, types.precision, types.rounded, out.dtype),
+        copy.activate(activation, sum_type.itemsize, types.precision.itemsize) if activation else 0,
+        copier(sum_type, types.precision, types.rounded, problem.out.dtype),
     )
 
 
 def compile_transfers(problem: Problem, sum_type: DType) -> None:
     """Compile all that `staging` and `finishing` can ask for."""
-    stage(), finish(), copy.fill(sum_type.itemsize)
+    stager(), finisher(), copy.fill(sum_type.itemsize)
     copier(problem.x.dtype, problem.types.precision, sum_type)
-    _finishers(problem.out, problem.types, problem.options, sum_type)
+    _finishers(problem, sum_type)
 
 
-def finishing(
-    tables: Tables, out: View, sums: Axes | None, types: Types, options: Options, sum_type: DType
-) -> int:
+def finishing(tables: Tables, problem: Problem, sums: Axes | None, sum_type: DType) -> int:
     """The address of a `Finishing`. `sums` are their strides in scratch, or None if in `out`."""
-    activate, convert = _finishers(out, types, options, sum_type)
+    out, types, (activate, convert) = problem.out, problem.types, _finishers(problem, sum_type)
     record = Finishing(
+        finisher=finisher(),
         out=out.strides,
         sums=sums or out.strides,
         parts=1 + types.is_complex,
         imaginary=out.dtype.itemsize // 2,
         activate=activate,
-        slope=constants(tables, [options.slope], types.precision, types.precision),
+        slope=constants(tables, [problem.options.slope], types.precision, types.precision),
         convert=convert if sums else 0,
     )
     return tables.add(record)

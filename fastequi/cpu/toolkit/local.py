@@ -4,9 +4,7 @@ import math
 from typing import Any
 
 from ...kernels.cpu.engine import target
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.toolkit import local
 from ...kernels.cpu.toolkit.move import Stride
 from ...kernels.rules.axes import Axes
@@ -47,13 +45,11 @@ def locally_connected(step: Step, available: int) -> jobs.Planned:
         grid=grid,
         shape=filter_of(problem.inputs, problem.rows.taps, problem.columns.taps),
         stride=Stride(*problem.options.stride),
-        stage=stage(),
         staging=staging.staging(tables, problem.x, slides, lines, staged, types, sum_type),
         staged=staged,
         sums_at=staged_bytes,
         sums=sums,
-        finish=finish(),
-        finishing=staging.finishing(tables, problem.out, sums, types, problem.options, sum_type),
+        finishing=staging.finishing(tables, problem, sums, sum_type),
     )
     task = local.locally_connected(types.precision.itemsize, size)
     work = jobs.Work(task, details, tables, blocking, staged_bytes + sums_bytes)

@@ -7,7 +7,6 @@ import numpy as np
 
 from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.toolkit import energy, move
 from ...kernels.cpu.toolkit.move import stretched
 from ...kernels.rules.axes import Axes
@@ -43,7 +42,7 @@ def translation(step: Step, available: int) -> jobs.Planned:
     lines = staging.dense_line(problem.rows, 1), staging.dense_line(problem.columns, 1)
     types = problem.types._replace(precision=out.dtype)
     into_out = staging.staging(tables, x, problem.slides, lines, out.strides, types, out.dtype)
-    details = move.ShiftJob(grid, stage(), into_out, out.strides)
+    details = move.ShiftJob(grid, into_out, out.strides)
     yield jobs.Launch(jobs.Work(move.shift(), details, tables, blocking), step.operands)
 
 

@@ -9,10 +9,10 @@ from ...problem.arrays import View
 from ...problem.convolution import Problem
 from ...problem.dtypes import format_of
 from ...program.steps import Step
-from ..engine.jobs import Planned, Planner
+from ..engine.jobs import Planned, StepPlanner
 
 
-def by_parts(planner: Planner) -> Planner:
+def by_parts(planner: StepPlanner) -> StepPlanner:
     """Plan a step for each part."""
 
     def plan(step: Step, available: int) -> Planned:
@@ -27,7 +27,7 @@ def by_parts(planner: Planner) -> Planner:
     return plan
 
 
-def as_real(planner: Planner) -> Planner:
+def as_real(planner: StepPlanner) -> StepPlanner:
     """`by_parts`, but in one step where the parts can pass for neighbouring channels."""
 
     def plan(step: Step, available: int) -> Planned:

@@ -5,9 +5,7 @@ import math
 from typing import Any
 
 from ...kernels.cpu.engine.copy import LONGEST_STEP
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import LINE_BYTES
 from ...kernels.cpu.toolkit import pool
 from ...kernels.cpu.toolkit.channelwise import fold_lanes
@@ -74,7 +72,7 @@ def windows(step: Step, available: int) -> jobs.Planned:
             counts.calls += 1
         # Only blocks that meet the padding are staged, if the others can be read where they lie.
         inner = math.prod(map(_inner_share, problem.slides, block[2:])) if reads_x else 0
-        staged = inputs._replace(images=inputs.images * (1 - inner))  # on average
+        staged = inputs.images * (1 - inner), *inputs[1:]  # on average
         staging.count_copy(counts, staged, x.strides, strides[0], x_size, size)
         if not writes_out:
             staging.count_copy(counts, block, strides[2], out.strides, size, out_size)
@@ -93,7 +91,6 @@ def windows(step: Step, available: int) -> jobs.Planned:
         columns=pool.PoolAxis(columns.size, columns.taps, columns.stride, columns.before),
         x=x.strides,
         reads_x=reads_x,
-        stage=stage(),
         staging=staging.staging(tables, x, problem.slides, lines, staged, types, work),
         staged=staged,
         fold_down=pool.fold(form, averages, 1, 1) if by_column else 0,
@@ -102,8 +99,7 @@ def windows(step: Step, available: int) -> jobs.Planned:
         fold_across=pool.fold(form, averages, pace, group),
         results_at=ends[1],
         result_strides=out.strides if writes_out else results,
-        finish=0 if writes_out else finish(),
-        finishing=staging.finishing(tables, out, results, types, problem.options, work),
+        finishing=0 if writes_out else staging.finishing(tables, problem, results, work),
     )
     yield jobs.Launch(jobs.Work(pool.pool(), details, tables, blocking, ends[-1]), step.operands)
 

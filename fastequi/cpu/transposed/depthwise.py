@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
-from ...kernels.cpu.engine.finish import finish
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import L1_BYTES, VECTOR_BYTES
 from ...kernels.cpu.transposed.depthwise import STRIP_ROWS, Depthwise, Reads, all_phases
 from ...kernels.cpu.transposed.interleave import MOST_ZIPPED
@@ -94,7 +92,6 @@ def _work(problem: Problem, phases: Phases, available: int) -> jobs.Work:
     lines, staged, scratch_bytes = layout(blocking.block)
     details = Depthwise(
         grid=Grid(whole, blocking.block),
-        stage=stage(),
         staging=staging.staging(
             tables, problem.x, (rows, columns), lines, staged, problem.types, dtype
         ),
@@ -102,9 +99,6 @@ def _work(problem: Problem, phases: Phases, available: int) -> jobs.Work:
         out=problem.out.strides,
         rows=problem.out.shape.rows,
         columns=problem.out.shape.columns,
-        finish=finish(),
-        finishing=staging.finishing(
-            tables, problem.out, None, problem.types, problem.options, dtype
-        ),
+        finishing=staging.finishing(tables, problem, None, dtype),
     )
     return jobs.Work(all_phases(size, down, along), details, tables, blocking, scratch_bytes)

@@ -10,7 +10,6 @@ import numpy as np
 from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import stage
 from ...kernels.cpu.engine.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.weight_grad.splits import Factor, KernelSize, SplitJob, sum_split
 from ...kernels.ir.layout import Routine
@@ -96,7 +95,7 @@ class Tiling(ABC):
             return Cost(math.inf, 0)
         counts, scratch = Counts(), self.scratch(block)
         arrays, shapes = (self.problem.x, self.problem.out), self.factors(block)
-        for array, shape, strides in zip(arrays, shapes, scratch, strict=False):
+        for array, shape, strides in zip(arrays, shapes, scratch[:2], strict=True):
             runs, run_bytes = footprints.runs(array, tuple(map(min, shape, array.shape)))
             counts.touch(runs * run_bytes, footprints.bytes_of(array), runs)
             if strides is not array.strides:  # unless it is read in place
@@ -137,7 +136,6 @@ class Tiling(ABC):
             kernel=KernelSize(problem.rows.taps, problem.columns.taps),
             chunks=self.order.chunks,
             chunk_count=count_of(self.order.chunks),
-            stage=stage(),
             x=self.factor(tables, problem.x, problem.slides, self.lines, scratch.x),
             grad=grad._replace(staged_at=ends[0]),
             multiply=multiply,

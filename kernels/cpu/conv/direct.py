@@ -8,13 +8,13 @@ from ...rules.axes import Axes, offset
 from ...rules.summation import Partial
 from ..engine.blocks import Grid, locate
 from ..engine.copy import Copy
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.interrupts import checkpoint
 from ..engine.launch import MEMO_BYTES, task_routine
 from ..engine.pack import first_panel
 from ..engine.prefetch import STREAMS_BYTES, Ahead, start_streams
 from ..engine.records import call_routine, load_record, store_record
-from ..engine.stage import Stage
+from ..engine.stage import stage
 from ..engine.tiles import SITE_BYTES, TAP_BYTES, Operands, Site, Sweep
 
 
@@ -49,10 +49,8 @@ class Direct(NamedTuple):
     grid: Grid
     inputs: int  # channels in each group
     partial: Partial
-    stage: Routine  # 0 if tiles read x in place,
+    staging: Address  # 0 if tiles read x in place,
     x_shift: int  # this far from a block's origin
-    staging: Address
-    finish: Routine
     finishing: Address
     clear: Routine  # a copy that zeroes the staged bytes which tiles read and nothing writes; or 0
     zero: Address
@@ -129,9 +127,9 @@ def direct(task: Any) -> None:
     start = Axes(at.images, at.groups * job.inputs, at.rows, at.columns)
     shape = Axes(size.images, size.groups * job.inputs, size.rows, size.columns)
     has_fill = same_place | (clears & (job.fills_zeros > 0)) | (skips & (job.skips_all > 0))
-    with when(job.stage.differs(0)):
-        call_routine(job.stage, Stage(job.staging, task.x, staged, start, shape, has_fill))
-    x = select(job.stage.differs(0), staged, task.x + offset(at, job.ahead.x_step) + job.x_shift)
+    with when(job.staging.differs(0)):
+        stage(job.staging, task.x, staged, start, shape, keep_fill=has_fill)
+    x = select(job.staging.differs(0), staged, task.x + offset(at, job.ahead.x_step) + job.x_shift)
 
     start = start._replace(channels=at.groups * job.grid.whole.outputs + at.outputs)
     shape = shape._replace(channels=size.groups * size.outputs)
@@ -193,4 +191,4 @@ def direct(task: Any) -> None:
             for index in loop(*regions):
                 sum_region(index, first, bias, channel, size.outputs - output)
 
-    call_routine(job.finish, Finish(job.finishing, sums, task.out, start, shape))
+    finish(job.finishing, sums, task.out, start, shape)

@@ -13,13 +13,13 @@ from ...ir.trace import F32, FLOATS, Cell, Value, constant, llvm, loop, select, 
 from ...rules.axes import Axes
 from ..engine import target
 from ..engine.blocks import Grid, locate
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.interrupts import checkpoint
 from ..engine.launch import task_routine
 from ..engine.memory import broadcast, count_lanes, load, store
 from ..engine.pack import first_panel
 from ..engine.records import call_routine, load_record
-from ..engine.stage import Stage
+from ..engine.stage import stage
 from ..engine.target import LINE_BYTES
 from .fourier import (
     POINT_BYTES,
@@ -52,7 +52,6 @@ class Spectral(NamedTuple):
     kernels: Kernels
     row_stride: int
     column_stride: int
-    stage: Routine
     staging: Address
     staged: Axes
     # Places in scratch. With one input and one output, the product takes the spectrum's place.
@@ -67,7 +66,6 @@ class Spectral(NamedTuple):
     tile: Routine
     one_tap: Address
     parts: int
-    finish: Routine
     finishing: Address
 
 
@@ -119,7 +117,7 @@ def spectral(task: Any, size: int, exact: bool) -> None:
 
     start = Axes(at.images, at.groups * k.inputs, at.rows, at.columns)
     shape = Axes(1, k.inputs, block.rows, block.columns)
-    call_routine(job.stage, Stage(job.staging, task.x, task.scratch, start, shape, 0))
+    stage(job.staging, task.x, task.scratch, start, shape)
     store(x_sums, constant(0, real, 2))
     for channel in loop(0, k.inputs):
         checkpoint(task.watch, is_rare=True)
@@ -203,4 +201,4 @@ def spectral(task: Any, size: int, exact: bool) -> None:
         for part in loop(0, job.parts):
             one_output(channel + part, sums + part * job.sums.channels, (output + part).equals(0))
         done = start._replace(channels=channel), shape._replace(channels=job.parts)
-        call_routine(job.finish, Finish(job.finishing, sums, task.out, *done))
+        finish(job.finishing, sums, task.out, *done)

@@ -6,13 +6,13 @@ from ...ir.layout import Address, Routine
 from ...ir.trace import loop
 from ...rules.axes import Axes
 from ..engine.blocks import Grid, locate
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.interrupts import checkpoint
 from ..engine.launch import task_routine
 from ..engine.pack import first_panel
 from ..engine.prefetch import Ahead, start_streams
 from ..engine.records import call_routine, load_record
-from ..engine.stage import Stage
+from ..engine.stage import stage
 from ..engine.tiles import Operands, Sweep
 
 
@@ -31,7 +31,6 @@ class SeparablePass(NamedTuple):
 
 class Separable(NamedTuple):
     grid: Grid
-    stage: Routine
     staging: Address
     staged_shape: Axes
     down: SeparablePass
@@ -39,7 +38,6 @@ class Separable(NamedTuple):
     rank: int
     term_bytes: int
     panel_bytes: int
-    finish: Routine
     finishing: Address
     ahead: Ahead
     streams_at: int
@@ -50,7 +48,7 @@ def separable(task: Any) -> None:
     job = load_record(task.details, Separable)
     at, block = locate(job.grid, task.number)
     start, streams = Axes(*at[1:]), task.scratch + job.streams_at
-    call_routine(job.stage, Stage(job.staging, task.x, task.scratch, start, job.staged_shape, 0))
+    stage(job.staging, task.x, task.scratch, start, job.staged_shape)
     start_streams(job.ahead, job.grid, task, at, streams)
 
     panel = first_panel(task.weights) + at.groups * job.panel_bytes
@@ -80,4 +78,4 @@ def separable(task: Any) -> None:
             call_routine(step.tile, sweep)
 
     sums = task.scratch + job.across.start.out
-    call_routine(job.finish, Finish(job.finishing, sums, task.out, start, Axes(*block[1:])))
+    finish(job.finishing, sums, task.out, start, Axes(*block[1:]))

@@ -7,17 +7,17 @@ loads, its *patches*, over the fill value.
 
 from typing import Any, NamedTuple
 
-from ...ir.layout import Address, Routine, size_of
+from ...ir.layout import Address, size_of
 from ...ir.trace import FLOATS, Cell, Value, branches, constant, loop, minimum, select, when
 from ...rules.axes import Axes, offset
 from ...rules.padding import FILLED
 from ..engine import target
 from ..engine.blocks import Grid, locate
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.launch import task_routine
 from ..engine.memory import broadcast, load, load_lanes, opaque, prefetch, store
 from ..engine.pack import first_panel
-from ..engine.records import call_routine, load_record
+from ..engine.records import load_record
 from ..engine.tiles import COLUMN_ROWS, add_column, column_outputs
 
 
@@ -34,8 +34,7 @@ class Stencil(NamedTuple):
     rows: Address  # each padded row's source index, or FILLED
     filled_row: Address  # a row of the rows' fill
     fill: Address  # the columns' fill
-    finish: Routine  # 0 if there is no activation
-    finishing: Address
+    finishing: Address  # 0 if there is no activation
 
 
 class PixelStencil(NamedTuple):
@@ -64,11 +63,11 @@ def _rows(job: Any, plane: Value, top: Value, height: int) -> list[Value]:
 
 
 def _activate(job: Any, task: Any, at: Any, block: Any) -> None:
-    with when(job.finish.differs(0)):
+    with when(job.finishing.differs(0)):
         start = Axes(at.images, at.groups * job.grid.whole.outputs + at.outputs, *at[3:])
         shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
         sums = task.out + offset(start, job.out)
-        call_routine(job.finish, Finish(job.finishing, sums, task.out, start, shape))
+        finish(job.finishing, sums, task.out, start, shape)
 
 
 @task_routine("x", "weights", "out")

@@ -13,7 +13,7 @@ from ...rules.axes import Axes, offset
 from ..engine import target
 from ..engine.blocks import Grid, locate, tile_starts
 from ..engine.copy import Copy
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.interrupts import checkpoint
 from ..engine.launch import hand_over, task_routine
 from ..engine.memory import load, opaque, store
@@ -49,7 +49,6 @@ class Windows(NamedTuple):
     staged: Axes
     sums_at: int  # in scratch
     sums: Axes
-    finish: Routine
     finishing: Address
     direct: Routine  # which takes over if a weight is not finite, since padding then counts
     direct_details: Address
@@ -110,7 +109,7 @@ def _sum_block(job: Any, task: Any) -> None:
         for image in loop(0, block.images):
             for row in loop(0, block.rows):
                 sum_row(image, channel, row)
-    call_routine(job.finish, Finish(job.finishing, sums, task.out, start, shape))
+    finish(job.finishing, sums, task.out, start, shape)
 
 
 @task_routine("x", "weights", "out")

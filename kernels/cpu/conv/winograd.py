@@ -29,14 +29,14 @@ from ...rules.summation import HUGE
 from ..engine import target
 from ..engine.blocks import Grid, locate, tile_starts
 from ..engine.copy import vectors
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.interrupts import checkpoint
 from ..engine.launch import MEMO_BYTES, hand_over, task_routine
 from ..engine.memory import any_lane, load, opaque, store
 from ..engine.pack import first_panel
 from ..engine.prefetch import Ahead, start_streams
 from ..engine.records import call_routine, load_record, store_record
-from ..engine.stage import Stage
+from ..engine.stage import stage
 from ..engine.tiles import Operands, Sweep
 
 
@@ -69,7 +69,6 @@ class Winograd(NamedTuple):
     columns: TileAxis
     weights: WinogradWeights
     panels: int  # in a group
-    stage: Routine
     staging: Address
     staged: Axes
     # Places in scratch. The products take the place of the staged input.
@@ -83,7 +82,6 @@ class Winograd(NamedTuple):
     taps: Address
     partial: int  # channels in a partial sum
     sums: Axes
-    finish: Routine
     finishing: Address
     ahead: Ahead
     weights_ahead: int
@@ -225,10 +223,7 @@ def winograd(task: Any, size: int, down: Filtering, across: Filtering) -> None:
                         )
 
     first_input, inputs = start._replace(channels=at.groups * weights.inputs), weights.inputs
-    call_routine(
-        job.stage,
-        Stage(job.staging, task.x, staged, first_input, shape._replace(channels=inputs), 0),
-    )
+    stage(job.staging, task.x, staged, first_input, shape._replace(channels=inputs))
     has_huge = _holds_huge(job, staged, block, size)
     start_streams(job.ahead, job.grid, task, at, streams)
     for image, row, column in tiles():
@@ -259,4 +254,4 @@ def winograd(task: Any, size: int, down: Filtering, across: Filtering) -> None:
             store_record(task.scratch - MEMO_BYTES, 0)
             hand_over(task, job.direct, job.direct_details)
         else:
-            call_routine(job.finish, Finish(job.finishing, sums, task.out, start, shape))
+            finish(job.finishing, sums, task.out, start, shape)

@@ -23,9 +23,10 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from ...ir import storage
+from ...ir.host import FEATURES
 from ...ir.storage import cache_folder, digest, sources_digest
 from ...ir.trace import Operand, Value, builder, integer, tracing
-from . import records, target
+from . import records
 
 OPTIONS = {"error_model": "numpy", "boundscheck": False}
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ def _renamed(function: Any, name: str, variant: Hashable, scope: dict[str, Any])
     Numba checks only the function's own file. A name that holds every source, the variant and the
     chip gives each entry one possible content.
     """
-    identity = sources_digest(), variant, config.CPU_NAME, sorted(target.FEATURES)
+    identity = sources_digest(), variant, config.CPU_NAME, sorted(FEATURES)
     copy = python_types.FunctionType(function.__code__, function.__globals__ | scope)
     copy.__qualname__ = f"{name}_{digest(*identity)}"
     return copy

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ...ir.layout import Address, Routine
-from ...ir.trace import loop, when
+from ...ir.trace import Value, loop, when
 from ...rules.axes import Axes, offset
 from .compiler import traced_routine
 from .copy import Activate, Copy
@@ -11,6 +11,7 @@ from .records import call_routine, load_record
 
 
 class Finishing(NamedTuple):
+    finisher: Routine
     out: Axes
     sums: Axes
     parts: int  # 2 if pairs of real channels make a complex one
@@ -28,8 +29,14 @@ class Finish(NamedTuple):
     shape: Axes
 
 
+def finish(finishing: Value, sums: Value, out: Value, start: Axes, shape: Axes) -> None:
+    """In traced code, finish one block."""
+    block = Finish(finishing, sums, out, start, shape)
+    call_routine(load_record(finishing, Finishing).finisher, block)
+
+
 @traced_routine(Finish)
-def finish(block: Any) -> None:
+def finisher(block: Any) -> None:
     finishing = load_record(block.finishing, Finishing)
     out, sums, parts = finishing.out, finishing.sums, finishing.parts
     with when(finishing.activate.differs(0)):

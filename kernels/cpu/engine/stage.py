@@ -7,7 +7,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...ir.layout import Address, Routine
-from ...ir.trace import Cell, Value, branches, constant, loop, loop_while, minimum, select, when
+from ...ir.trace import (
+    Cell,
+    Value,
+    branches,
+    constant,
+    loop,
+    loop_while,
+    minimum,
+    select,
+    when,
+)
 from ...rules.axes import Axes
 from ...rules.padding import FILLED, source_index
 from .compiler import jitted, traced_routine
@@ -35,6 +45,7 @@ class StagedAxis(NamedTuple):
 
 
 class Staging(NamedTuple):
+    stager: Routine
     rows: StagedAxis
     columns: StagedAxis
     source: Axes
@@ -98,8 +109,16 @@ def _segments(axis: Any, first_output: Value, outputs: Value) -> Iterator[_Segme
             done.value += segment.cells
 
 
+def stage(
+    staging: Value, x: Value, scratch: Value, start: Axes, shape: Axes, keep_fill: Any = 0
+) -> None:
+    """In traced code, stage one block."""
+    block = Stage(staging, x, scratch, start, shape, keep_fill)
+    call_routine(load_record(staging, Staging).stager, block)
+
+
 @traced_routine(Stage)
-def stage(block: Any) -> None:
+def stager(block: Any) -> None:
     staging = load_record(block.staging, Staging)
     source, staged, parts = staging.source, staging.staged, staging.parts
     first_channel, channels = block.start.channels >> parts - 1, block.shape.channels >> parts - 1

@@ -1,14 +1,6 @@
 """Every number that depends on the chip, taken from the features that Numba compiles for."""
 
-import platform
-
-from numba.core import config
-from numba.core.codegen import get_host_cpu_features
-
-_features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-if platform.machine().lower() in ("aarch64", "arm64"):
-    _features += ",+neon"  # every such chip has it, but LLVM cannot list features on every system
-FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
+from ...ir.host import FEATURES
 
 # feature, name, bytes in a vector, vector registers
 _INSTRUCTION_SETS = (
@@ -20,7 +12,6 @@ NAME, VECTOR_BYTES, REGISTERS = next(
     (row[1:] for row in _INSTRUCTION_SETS if row[0] in FEATURES), ("generic", 16, 16)
 )
 FREE_MASKS = NAME == "AVX-512"  # elsewhere a branch around the mask is faster
-CONVERTS_HALVES = "f16c" in FEATURES
 
 LINE_BYTES = 64
 SET_BYTES = 4096  # addresses this far apart share a cache set

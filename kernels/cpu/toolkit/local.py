@@ -3,18 +3,18 @@
 import functools
 from typing import Any, NamedTuple
 
-from ...ir.layout import Address, Routine
+from ...ir.layout import Address
 from ...ir.trace import FLOATS, Value, constant, loop, minimum
 from ...rules.axes import Axes, offset
 from ...rules.local import Filter, window_sums
 from ..engine import target
 from ..engine.blocks import Grid
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.interrupts import checkpoint
 from ..engine.launch import task_routine
 from ..engine.memory import load, store
-from ..engine.records import call_routine, load_record
-from ..engine.stage import Stage
+from ..engine.records import load_record
+from ..engine.stage import stage
 from .channelwise import locate_axes
 from .move import Stride
 
@@ -25,12 +25,10 @@ class LocalJob(NamedTuple):
     grid: Grid  # a block has all channels, and at most a vector of images
     shape: Filter
     stride: Stride
-    stage: Routine
     staging: Address
     staged: Axes
     sums_at: int
     sums: Axes
-    finish: Routine
     finishing: Address
 
 
@@ -39,7 +37,7 @@ def locally_connected(task: Any, weight_size: int, size: int) -> None:
     job, real, lanes = load_record(task.details, LocalJob), FLOATS[size], target.lanes(size)
     at, block = locate_axes(job.grid, task.number)
     inputs = block._replace(channels=job.shape.channels)
-    call_routine(job.stage, Stage(job.staging, task.x, task.scratch, at, inputs, 0))
+    stage(job.staging, task.x, task.scratch, at, inputs)
     sums = task.scratch + job.sums_at
     taps = job.shape.channels * job.shape.rows * job.shape.columns
 
@@ -66,4 +64,4 @@ def locally_connected(task: Any, weight_size: int, size: int) -> None:
                 for channel, output, total in zip(channels, outputs, totals, strict=True):
                     to = sums + offset((channel, row, column), job.sums[1:])
                     store(to, total + read(task.biases, output), block.images)
-    call_routine(job.finish, Finish(job.finishing, sums, task.out, at, block))
+    finish(job.finishing, sums, task.out, at, block)

@@ -8,7 +8,7 @@ from ..engine.blocks import Grid
 from ..engine.copy import Copy
 from ..engine.launch import task_routine
 from ..engine.records import call_routine, load_record
-from ..engine.stage import Stage
+from ..engine.stage import stage
 from .channelwise import locate_axes
 
 
@@ -19,7 +19,6 @@ class Stride(NamedTuple):
 
 class ShiftJob(NamedTuple):
     grid: Grid  # groups are channels
-    stage: Routine
     staging: Address  # whose scratch is the output
     out: Axes
 
@@ -44,7 +43,7 @@ def shift(task: Any) -> None:
     down, right = (load_record(task.shift, int, axis) for axis in (0, 1))
     start = at._replace(rows=at.rows - down, columns=at.columns - right)
     to = task.out + offset(at, job.out)
-    call_routine(job.stage, Stage(job.staging, task.x, to, start, shape, 0))
+    stage(job.staging, task.x, to, start, shape)
 
 
 def stretched(axes: Any, stride: Any) -> Axes:

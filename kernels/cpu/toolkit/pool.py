@@ -10,11 +10,11 @@ from ...rules.reductions import fold_window
 from ..engine.blocks import Grid
 from ..engine.compiler import traced_routine
 from ..engine.copy import Copy, arranged, load_every, swap_if, walk
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.launch import task_routine
 from ..engine.memory import store
 from ..engine.records import call_routine, load_record
-from ..engine.stage import Stage
+from ..engine.stage import stage
 from .channelwise import choose, fold_lanes, locate_axes
 
 ABREAST = 4
@@ -48,7 +48,6 @@ class PoolJob(NamedTuple):
     columns: PoolAxis
     x: Axes
     reads_x: int  # whether windows clear of the padding can be folded where they lie
-    stage: Routine
     staging: Address
     staged: Axes
     fold_down: Routine  # 0 if `fold_across` takes whole windows
@@ -57,8 +56,7 @@ class PoolJob(NamedTuple):
     fold_across: Routine
     results_at: int  # where in scratch the results wait for `finish`
     result_strides: Axes
-    finish: Routine  # 0 if the results are made in `out`
-    finishing: Address
+    finishing: Address  # 0 if the results are made in `out`
 
 
 def _joined(parts: list[Value]) -> Value:
@@ -147,7 +145,7 @@ def pool(task: Any) -> None:
 
     in_place = (job.reads_x > 0) & rows_inside & columns_inside
     with when(~in_place):
-        call_routine(job.stage, Stage(job.staging, task.x, task.scratch, at, shape, 0))
+        stage(job.staging, task.x, task.scratch, at, shape)
     corner = task.x + offset(at._replace(rows=top, columns=left), job.x)
     source, cells = select(in_place, corner, task.scratch), choose(in_place, job.x, job.staged)
     steps, down = cells._replace(rows=cells.rows * rows.stride), WindowSide(rows.taps, cells.rows)
@@ -160,11 +158,11 @@ def pool(task: Any) -> None:
     steps = choose(has_two_passes, job.column_strides, steps)
     down = down._replace(cells=select(has_two_passes, 1, down.cells))
 
-    is_finished, in_out = job.finish.differs(0), task.out + offset(at, job.result_strides)
+    is_finished, in_out = job.finishing.differs(0), task.out + offset(at, job.result_strides)
     results = select(is_finished, task.scratch + job.results_at, in_out)
     across = WindowSide(columns.taps, steps.columns)
     steps = steps._replace(columns=steps.columns * columns.stride)
     block = Copy(shape, source, steps, results, job.result_strides)
     call_routine(job.fold_across, WindowFold(block, down, across, rows.taps * columns.taps))
     with when(is_finished):
-        call_routine(job.finish, Finish(job.finishing, results, task.out, at, shape))
+        finish(job.finishing, results, task.out, at, shape)

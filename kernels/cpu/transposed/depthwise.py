@@ -9,17 +9,17 @@ import itertools
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ...ir.layout import Address, Routine
+from ...ir.layout import Address
 from ...ir.trace import FLOATS, Value, constant, fma, loop, minimum, when
 from ...rules.axes import Axes, offset
 from ..engine import target
 from ..engine.blocks import Grid, locate
-from ..engine.finish import Finish
+from ..engine.finish import finish
 from ..engine.launch import task_routine
 from ..engine.memory import broadcast, load, store
 from ..engine.pack import first_panel
-from ..engine.records import call_routine, load_record
-from ..engine.stage import Stage
+from ..engine.records import load_record
+from ..engine.stage import stage
 from .interleave import zipped
 
 STRIP_ROWS = 2  # of y
@@ -30,13 +30,11 @@ Reads = tuple[tuple[tuple[int, int], ...], ...]
 
 class Depthwise(NamedTuple):
     grid: Grid  # in steps of the stride
-    stage: Routine
     staging: Address
     staged: Axes
     out: Axes
     rows: int  # of the result
     columns: int
-    finish: Routine
     finishing: Address
 
 
@@ -46,7 +44,7 @@ def all_phases(task: Any, size: int, down: Reads, along: Reads) -> None:
     height, width = (sum(map(len, phases)) for phases in (down, along))
     at, block = locate(job.grid, task.number)
     start, shape = Axes(*at[1:]), Axes(*block[1:])
-    call_routine(job.stage, Stage(job.staging, task.x, task.scratch, start, shape, 0))
+    stage(job.staging, task.x, task.scratch, start, shape)
 
     start = start._replace(rows=at.rows * len(down), columns=at.columns * len(along))
     shape = shape._replace(
@@ -84,4 +82,4 @@ def all_phases(task: Any, size: int, down: Reads, along: Reads) -> None:
                     place = image, group, row * len(down), column * len(along)
                     left: Any = shape.rows - place[2], shape.columns - place[3]
                     tile(y, kernel, corner + offset(place, job.out), *left)
-    call_routine(job.finish, Finish(job.finishing, corner, task.out, start, shape))
+    finish(job.finishing, corner, task.out, start, shape)

@@ -14,7 +14,7 @@ from ..engine.copy import Copy
 from ..engine.interrupts import checkpoint
 from ..engine.launch import MEMO_BYTES, task_routine
 from ..engine.records import call_routine, load_record, store_record
-from ..engine.stage import Stage
+from ..engine.stage import stage
 
 
 class Factor(NamedTuple):
@@ -36,7 +36,6 @@ class SplitJob(NamedTuple):
     kernel: KernelSize
     chunks: Grid  # of images, rows and columns
     chunk_count: int
-    stage: Routine
     x: Factor
     grad: Factor
     multiply: Routine  # of `Products`
@@ -101,7 +100,7 @@ def sum_split(task: Any, size: int) -> None:
             start = Axes(place.images, channel + done, *place[3:])
             shape = Axes(chunk.images, minimum(factor.channels, channels - done), *chunk[3:])
             to = staged + done * factor.strides.channels
-            call_routine(job.stage, Stage(factor.staging, source, to, start, shape, has_fill))
+            stage(factor.staging, source, to, start, shape, keep_fill=has_fill)
         in_place = source + offset((place.images, channel, *place[3:]), factor.strides)
         return Strided(select(is_staged, staged, in_place), factor.strides)
 
