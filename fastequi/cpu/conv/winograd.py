@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.cpu.conv.direct import direct
+from ...kernels.cpu.conv.minimal_filtering import MOST_PRODUCTS, Filtering, gain
 from ...kernels.cpu.conv.winograd import (
     WEIGHT_TASK_CHANNELS,
     TileAxis,
@@ -24,7 +25,6 @@ from ...kernels.cpu.engine.tiles import Operands, Site, Tap
 from ...kernels.ir.layout import Routine
 from ...kernels.rules import summation
 from ...kernels.rules.axes import Axes
-from ...kernels.rules.minimal_filtering import MOST_PRODUCTS, Filtering, gain
 from ...problem.convolution import Problem
 from ...problem.geometry import Slide, ceil_div, round_up
 from ...program.schedule import Declined

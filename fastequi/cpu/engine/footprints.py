@@ -14,6 +14,7 @@ from ...kernels.cpu.engine.target import L2_BYTES, LAST_CACHE_BYTES, LINE_BYTES
 from ...problem.arrays import View
 from ...problem.convolution import Problem
 from ...problem.geometry import Slide, ceil_div
+from ..costs import Counts
 from .blocking import Blocking
 
 _NOTHING = Footprint(0, 0, 0)
@@ -110,3 +111,9 @@ def runs(array: View, extent: tuple[int, ...]) -> tuple[int, int]:
         else:
             count *= length
     return count, run_bytes + LINE_BYTES // 2  # a run's ends use only part of their lines
+
+
+def count_pass(counts: Counts, array: View, shape: Sequence[int]) -> None:
+    """Count the memory traffic of one pass over a part of an array."""
+    count, run_bytes = runs(array, tuple(map(min, shape, array.shape)))
+    counts.touch(count * run_bytes, bytes_of(array), count)

@@ -4,9 +4,7 @@ from collections.abc import Callable
 
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.rules.axes import Axes
-from ...problem.arrays import View
 from ..costs import Counts
-from ..engine import footprints
 from ..engine.blocking import LONGEST_TASK, Blocking, Cost, choose_blocks
 
 
@@ -24,9 +22,3 @@ def channel_blocks(
     largest = whole._replace(images=images or shape.images)
     blocking = choose_blocks(whole, Extent(1, *grain), cost, available, largest, LONGEST_TASK)
     return Grid(whole, blocking.block), blocking
-
-
-def count_pass(counts: Counts, array: View, shape: Axes) -> None:
-    """Count the memory traffic of one pass over a part of an array."""
-    runs, run_bytes = footprints.runs(array, tuple(map(min, shape, array.shape)))
-    counts.touch(runs * run_bytes, footprints.bytes_of(array), runs)

@@ -17,7 +17,8 @@ from ...problem.geometry import arrangement, ceil_div
 from ...program.steps import Operand, Step, Temporary
 from ..costs import Counts
 from ..engine import jobs, staging
-from .blocks import channel_blocks, count_pass
+from ..engine.footprints import count_pass
+from .blocks import channel_blocks
 from .parts import as_real, by_parts
 
 

@@ -19,7 +19,8 @@ from ...program.steps import Operand, Step, Temporary
 from ..costs import PRICES, Counts
 from ..engine import footprints, jobs, staging
 from ..engine.blocking import Blocking, finish_time
-from .blocks import channel_blocks, count_pass
+from ..engine.footprints import count_pass
+from .blocks import channel_blocks
 from .parts import as_real
 
 _LEAST_RUN_BYTES = 512  # of a pixel's channels in one task; hardware prefetches shorter runs badly

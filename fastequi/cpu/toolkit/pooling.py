@@ -16,7 +16,8 @@ from ...problem.geometry import Slide, ceil_div, round_up
 from ...program.steps import Step
 from ..costs import Counts
 from ..engine import jobs, staging
-from .blocks import channel_blocks, count_pass
+from ..engine.footprints import count_pass
+from .blocks import channel_blocks
 
 
 def windows(step: Step, available: int) -> jobs.Planned:

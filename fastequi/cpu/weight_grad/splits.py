@@ -96,8 +96,7 @@ class Tiling(ABC):
         counts, scratch = Counts(), self.scratch(block)
         arrays, shapes = (self.problem.x, self.problem.out), self.factors(block)
         for array, shape, strides in zip(arrays, shapes, scratch[:2], strict=True):
-            runs, run_bytes = footprints.runs(array, tuple(map(min, shape, array.shape)))
-            counts.touch(runs * run_bytes, footprints.bytes_of(array), runs)
+            footprints.count_pass(counts, array, shape)
             if strides is not array.strides:  # unless it is read in place
                 size = array.dtype.itemsize
                 staging.count_copy(counts, shape, array.strides, strides, size, self.size)

@@ -24,7 +24,6 @@ from ...ir.trace import (
     when,
 )
 from ...rules.axes import Axes, offset
-from ...rules.minimal_filtering import Filtering, matrices, transform
 from ...rules.summation import HUGE
 from ..engine import target
 from ..engine.blocks import Grid, locate, tile_starts
@@ -38,6 +37,7 @@ from ..engine.prefetch import Ahead, start_streams
 from ..engine.records import call_routine, load_record, store_record
 from ..engine.stage import stage
 from ..engine.tiles import Operands, Sweep
+from .minimal_filtering import Filtering, matrices, transform
 
 
 class TileAxis(NamedTuple):

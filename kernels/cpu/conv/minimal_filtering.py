@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 from numpy.typing import NDArray
 
-from ..ir.trace import Value, fma
+from ...ir.trace import Value, fma
 
 Matrix = NDArray[np.float64]
 
