@@ -32,7 +32,7 @@ class Choice(NamedTuple):
         """For a printed plan."""
         best, *others = (proposal for proposal in self.proposals if proposal.cycles < math.inf)
         slower = [f"{other.name} would take {other.cycles / best.cycles:.2f}x" for other in others]
-        unfit = {p.name: "not for these arrays" for p in self.proposals if p.cycles == math.inf}
+        unfit = {p.name: p.unfit for p in self.proposals if p.cycles == math.inf}
         refusals = [f"{name}: {reason}" for name, reason in (unfit | self.declined).items()]
         return {
             "why": "; ".join(slower) or "the only algorithm for this weight and these options",
