@@ -18,10 +18,10 @@ class Executable(ABC):
     device: str  # in words
     # Of the caller's arrays and then `kept`. It is an attribute, so that it can be machine code.
     run: Callable[[Buffers], None]
-    kept: Buffers = ()  # see `keep`
 
     def __init__(self, program: Program) -> None:
         self.program, self.shape, self.dtype = program, *program.result[:2]
+        self.kept: Buffers = ()  # see `keep`
         self.launches = list(self._expand(program.steps))
         used = dict.fromkeys(each.buffer for launch in self.launches for each in launch.operands)
         self.prepared = [buffer for buffer in used if isinstance(buffer, Prepared)]
