@@ -88,3 +88,8 @@ def test_only_large_weights_are_prefetched(exact):
 def test_an_algorithm_says_why_it_cannot_take_a_size():
     found = choice((1, 64, 2000, 2000), (64, 1, 31, 31), groups=64).proposals
     assert [p.unfit for p in found if p.cycles == np.inf] == ["the map is too large"]
+
+
+def test_dilated_rows_are_read_in_place_with_channels_last():
+    best = choice((1, 96, 96, 64), (3, 3), dilation=2, padding=2, **LAST).best
+    assert type(best).__name__ == "InterleavedColumnsInPlace"

@@ -47,18 +47,19 @@ class _Stencil(Planner):
             raise Declined("a group has several input channels")
         if rows.taps > _TALLEST or problem.area > summation.SMALL_AREA:
             raise Declined("the kernel is too large")
-        if rows.stride > 1 or rows.dilation > 1:
-            raise Declined("the kernel is strided or dilated")
+        if rows.stride > 1:
+            raise Declined("the kernel is strided")
         if problem.converts_x or problem.converts_sums:
             raise Declined("x or the result must be converted")
         super().__init__(problem, available, problem.sum_type.itemsize)
+        self.band = COLUMN_ROWS * rows.dilation  # the rows that a set of interlocking strips covers
         if problem.options.activation:  # which passes over the block again, best in long rows
-            self.largest = self.whole._replace(rows=4 * COLUMN_ROWS)
+            self.largest = self.whole._replace(rows=4 * self.band)
         row_bytes = (x.shape.columns - 1) * abs(x.strides.columns) + x.shape.channels * self.size
         is_filled = rows.mode == "constant" and max(rows.before, rows.after) > 0
         self.filled_cells = ceil_div(row_bytes, self.size) * is_filled
         self.arrange()
-        if max(rows.padded, self.filled_cells) > _LONGEST_TABLE:
+        if max(rows.padded, self.band, self.filled_cells) > _LONGEST_TABLE:
             self.unfit = "the image is too long for its tables"
 
     @abstractmethod
@@ -76,12 +77,16 @@ class _Stencil(Planner):
 
     def count(self, counts: Counts, block: Extent) -> int:
         problem, (rows, columns) = self.problem, self.problem.slides
-        tiles = self.count_tiles(counts, block, block.images * ceil_div(block.rows, COLUMN_ROWS))
+        bands, rest = divmod(block.rows, self.band)
+        strips = block.images * (bands * rows.dilation + min(rest, rows.dilation))
+        tiles = self.count_tiles(counts, block, strips)
         count_columns(counts, tiles * columns.taps, rows.taps, shares_rows=True, is_aligned=False)
         reach = COLUMN_ROWS + rows.taps - 1
         if reach > target.SET_LINES and problem.x.strides.rows % target.SET_BYTES == 0:
             counts.conflicts += tiles * columns.taps * reach
-        self.count_stores(counts, tiles * min(COLUMN_ROWS, block.rows), self.length)
+        self.count_stores(
+            counts, tiles * min(COLUMN_ROWS, ceil_div(block.rows, rows.dilation)), self.length
+        )
         shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
         self.count_arrays(counts, block)
         self.count_finishing(counts, shape, None)
@@ -99,7 +104,7 @@ class _Stencil(Planner):
             x=problem.x.strides,
             out=problem.out.strides,
             width=columns.taps,
-            rows=tables.add(np.append(sources, [sources[-1]] * COLUMN_ROWS)),  # for the last strip
+            rows=tables.add(np.append(sources, [sources[-1]] * self.band)),  # for the last strips
             filled_row=staging.constants(tables, filled_row, dtype, dtype, self.size),
             fill=staging.constants(tables, [columns.fill], dtype, dtype),
             finishing=finishing if problem.options.activation else 0,
@@ -114,7 +119,7 @@ class PlaneColumnsInPlace(_Stencil):
 
     def arrange(self) -> None:
         problem, columns, lanes = self.problem, self.problem.columns, self.lanes
-        if columns.stride > 1 or columns.dilation > 1:
+        if max(columns.stride, columns.dilation, problem.rows.dilation) > 1:
             raise Declined("the kernel is strided or dilated")
         self.panels, self.grain = panels_of(problem, 1), Extent(1, 1, 1, COLUMN_ROWS, 16 * lanes)
         self.length = columns.outputs
@@ -181,7 +186,7 @@ class InterleavedColumnsInPlace(_Stencil):
             raise Declined("channels are not last")
         self.panels, self.grain = (
             interleaved_panel(problem),
-            Extent(1, 1, self.lanes, COLUMN_ROWS, 1),
+            Extent(1, 1, self.lanes, self.band, 1),
         )
         self.length = problem.groups
         is_contiguous = x.strides.channels == problem.out.strides.channels == self.size
@@ -212,5 +217,6 @@ class InterleavedColumnsInPlace(_Stencil):
             columns=tables.add(staging.source_indices(columns)),
             stride=columns.stride,
             dilation=columns.dilation,
+            spacing=self.problem.rows.dilation,
             tap_bytes=self.panels.row_bytes,
         )

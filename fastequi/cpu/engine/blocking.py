@@ -91,4 +91,4 @@ def _halves(whole: Extent, block: Extent, grain: Extent) -> Iterator[Extent]:
         half = round_up(ceil_div(total, 2 * ceil_div(total, side)), unit)
         # A block's output channels must be consecutive, so only a single group is divided.
         if half < side and (axis > 0 or block.groups == 1):
-            yield Extent(*block[:axis], half, *block[axis + 1 :])
+            yield Extent._make((*block[:axis], half, *block[axis + 1 :]))

@@ -5,6 +5,7 @@ channels. A vector of pixels that crosses the left or the right edge is put toge
 loads, its *patches*, over the fill value.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...ir.layout import Address, size_of
@@ -53,12 +54,15 @@ class ChannelStencil(NamedTuple):
     columns: Address  # like `Stencil.rows`
     stride: int
     dilation: int
+    spacing: int  # the rows' dilation: a strip's rows lie so far apart, and so share their loads
     tap_bytes: int
 
 
-def _rows(job: Any, plane: Value, top: Value, height: int) -> list[Value]:
+def _rows(job: Any, plane: Value, top: Value, height: int, spacing: Any = 1) -> list[Value]:
     """The addresses of the rows under a strip of COLUMN_ROWS outputs."""
-    indices = (load_record(job.rows, int, top + i) for i in range(COLUMN_ROWS + height - 1))
+    indices = (
+        load_record(job.rows, int, top + i * spacing) for i in range(COLUMN_ROWS + height - 1)
+    )
     return [select(i.equals(FILLED), job.filled_row, plane + i * job.x.rows) for i in indices]
 
 
@@ -152,15 +156,20 @@ def channel_stencil(task: Any, size: int, height: int) -> None:
                 add_column(sums, xs, (weight(channel, u, v) for u in range(height)))
         return sums
 
+    def tops() -> Iterator[Value]:
+        for first in loop(at.rows, bottom, COLUMN_ROWS * own.spacing):
+            yield from loop(first, minimum(first + own.spacing, bottom))
+
     for image in loop(at.images, at.images + block.images):
-        for top in loop(at.rows, bottom, COLUMN_ROWS):
-            rows = _rows(job, task.x + image * job.x.images, top, height)
+        for top in tops():
+            rows = _rows(job, task.x + image * job.x.images, top, height, own.spacing)
+            pitch, remaining = job.out.rows * own.spacing, (bottom - top - 1) // own.spacing + 1
             for column in loop(at.columns, at.columns + block.columns):
                 for channel in loop(at.groups, end, lanes):
                     out = task.out + offset((image, channel, top, column), job.out)
                     for is_whole in branches(end - channel >= lanes):
                         count = None if is_whole else end - channel
                         sums, bias = tile(rows, column, channel, count), weight(channel, height, 0)
-                        for to, total in column_outputs(sums, out, job.out.rows, bottom - top):
+                        for to, total in column_outputs(sums, out, pitch, remaining):
                             store(to, total + bias, count)
     _activate(job, task, at, block)
