@@ -46,7 +46,7 @@ def _chart() -> None:
         axis.set_major_formatter("{x:g}")
     axes.grid(color="0.9")
     axes.legend(frameon=False, loc="lower right")
-    figures.save_chart(figure, figures.ROOT / "docs" / "kernel-size.svg")
+    figures.save_chart(figure, figures.ROOT / "docs/figures/kernel-size.svg")
 
 
 def _errors() -> Iterator[list[str]]:

@@ -155,7 +155,7 @@ def rewrite(files: Iterable[Path], root: Path = ROOT) -> None:
     texts = {figure.__name__[1:]: figure(results) for figure in figures}
     for page in PAGES:
         fill_in(page, texts, root)
-    _chart(results, root / "docs" / "speed.svg")
+    _chart(results, root / "docs/figures/speed.svg")
     print(texts["summary"])
 
 
