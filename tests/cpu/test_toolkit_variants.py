@@ -1,5 +1,7 @@
 """Each variant of the toolkit and of the weight's gradient is used on its own kind of problem."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from support import assert_same, in_layout, noise, whole_numbers
@@ -8,7 +10,7 @@ import fastequi as fe
 from fastequi.api import calls, polyphase
 from fastequi.cpu.engine import jobs, staging, threads
 from fastequi.cpu.toolkit import planes
-from fastequi.cpu.weight_grad import order, tilings
+from fastequi.cpu.weight_grad import order, splits, tilings
 from fastequi.kernels.cpu.engine import target
 from fastequi.kernels.cpu.engine.compiler import traced_routine
 from fastequi.kernels.cpu.engine.memory import load, store
@@ -109,7 +111,7 @@ def test_strided_windows_are_read_in_vectors(planned, monkeypatch, layout, group
 
 def test_pools_read_and_write_in_place(planned):
     fe.max_pool2d(np.ones((4, 64, 64), "f4"), 3, 2, 1)
-    assert planned[0].reads_x and not planned[0].finish
+    assert planned[0].reads_x and not planned[0].finishing
 
 
 def test_one_pass_finds_a_clear_phase(monkeypatch, rng):
@@ -195,7 +197,9 @@ def report_reuse(job):
 
 
 def test_like_chunks_keep_their_padding_and_their_table_of_pixels(planned, monkeypatch):
-    monkeypatch.setattr(staging, "stager", note_kept_fill)
+    # Only the factors are staged so, not the splits that the next step adds.
+    spy = mock.patch.object(staging, "stager", note_kept_fill)
+    monkeypatch.setattr(splits.Tiling, "factor", spy(splits.Tiling.factor))
     monkeypatch.setattr(tilings, "dot_tile", lambda *_: report_reuse())
     fe.set_num_threads(1)
     x = np.ones((4, 1, 64, 128), "f4")  # each image is a chunk, and a split

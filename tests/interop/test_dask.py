@@ -1,5 +1,6 @@
 """A Dask array's result is lazy, and equals the in-memory one bit for bit."""
 
+import importlib
 import itertools
 import pickle
 import sys
@@ -16,7 +17,7 @@ from fastequi.problem.options import MODES
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
-chunked = pytest.importorskip("fastequi.chunked")
+chunked = importlib.import_module("fastequi.interop.chunked")  # which needs Dask
 
 KERNEL = np.arange(9, dtype=np.float32).reshape(3, 3) / 7
 
@@ -224,7 +225,8 @@ def test_what_only_a_dask_array_refuses():
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "fastequi.chunked")
+    monkeypatch.delitem(sys.modules, "fastequi.interop.chunked")
+    monkeypatch.delattr("fastequi.interop.chunked")
     monkeypatch.setitem(sys.modules, "dask.task_spec", None)
     with pytest.raises(ImportError, match=r"pip install 'fastequi\[dask\]'"):
         conv2d(da.ones((8, 8)), KERNEL)
