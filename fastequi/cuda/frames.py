@@ -34,7 +34,7 @@ def style_and_frame(
     """The part that is compiled in, and the part that is an argument."""
     windows, edges = [], []
     for slide in slides:
-        mode, fill = getattr(padding, slide.mode.upper()), slide.fill
+        mode, fill = padding.mode_number(slide.mode), slide.fill
         windows.append(WindowStyle(slide.taps, slide.stride, slide.dilation, mode))
         fills = (bits(part, types.precision, sum_type) for part in (fill.real, fill.imag))
         edges.append(Edge(slide.size, slide.before, slide.outputs, *fills))

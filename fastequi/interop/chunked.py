@@ -179,7 +179,7 @@ def _window_parts(chunks: Sequence[int], slide: Slide) -> Iterator[_Part]:
                 read, before, after = inside, inside.start - read.start, read.stop - inside.stop
             else:  # all fill, but an array needs a cell: it follows, and its output is dropped
                 read, before = range(1), len(read)
-        runs = _runs(read, starts, getattr(padding, slide.mode.upper()))
+        runs = _runs(read, starts, padding.mode_number(slide.mode))
         yield _Part(outputs, runs, slide._replace(size=len(read), before=before, after=after))
         done += outputs
 

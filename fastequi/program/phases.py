@@ -129,7 +129,7 @@ class Spread(NamedTuple):
     def source(self, position: int) -> int:
         """The padded position in the image that a margin's was copied from."""
         slide = self.slide
-        mode = getattr(padding, slide.mode.upper())
+        mode = padding.mode_number(slide.mode)
         return int(padding.source_index(position - slide.before, slide.size, mode)) + slide.before
 
     def phases(self, stretch: range) -> list[Phase]:

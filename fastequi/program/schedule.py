@@ -46,6 +46,5 @@ def choose(algorithms: Iterable[Algorithm], *arguments: Any) -> Choice:
         try:
             proposals.append(algorithm(*arguments))
         except Declined as reason:
-            kind = getattr(algorithm, "func", algorithm)
-            declined[getattr(kind, "name", kind.__name__)] = str(reason)
+            declined[getattr(algorithm, "name", algorithm.__name__)] = str(reason)
     return Choice(sorted(proposals, key=lambda proposal: proposal.cycles), declined)

@@ -21,3 +21,7 @@ def source_index(position: int, size: int, mode: int) -> int:
     period = 2 * (size - 1 + repeats_edge)
     folded = position % period
     return folded if folded < size else period - repeats_edge - folded
+
+
+def mode_number(name: str) -> int:
+    return int(globals()[name.upper()])

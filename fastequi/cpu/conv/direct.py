@@ -262,13 +262,15 @@ class DirectSum(planner.Planner):
         revisits_out = bool(scratch.sums) or self.partials(cover.columns) > 1
         is_streamed = self.weight_bytes > planner.STREAMED_BYTES
         partial_bytes = int(panels.panel_bytes / self.partials(problem.columns.taps))
-        how = staging.staging(tables, x, problem.slides, lines, staged, types, sum_type)
+        how = 0
+        if not self.in_place:
+            how = staging.staging(tables, x, problem.slides, lines, staged, types, sum_type)
         details = Direct(
             grid=Grid(self.whole, block),
             inputs=problem.inputs,
             partial=self.partial,
             x_shift=-problem.rows.before * staged.rows - problem.columns.before * staged.columns,
-            staging=0 if self.in_place else how,
+            staging=how,
             finishing=staging.finishing(tables, problem, scratch.sums, sum_type),
             clear=fill(self.size) if self.reads_leftovers() else 0,
             zero=tables.add([0]),

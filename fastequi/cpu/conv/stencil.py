@@ -98,7 +98,7 @@ class _Stencil(Planner):
         problem, tables = self.problem, Tables()
         rows, columns, dtype = problem.rows, problem.columns, problem.sum_type
         sources, filled_row = staging.source_indices(rows), np.full(self.filled_cells, rows.fill)
-        finishing = staging.finishing(tables, problem, None, dtype)
+        activates = bool(problem.options.activation)
         common = Stencil(
             grid=Grid(self.whole, self.blocking.block),
             x=problem.x.strides,
@@ -107,7 +107,7 @@ class _Stencil(Planner):
             rows=tables.add(np.append(sources, [sources[-1]] * self.band)),  # for the last strips
             filled_row=staging.constants(tables, filled_row, dtype, dtype, self.size),
             fill=staging.constants(tables, [columns.fill], dtype, dtype),
-            finishing=finishing if problem.options.activation else 0,
+            finishing=staging.finishing(tables, problem, None, dtype) if activates else 0,
         )
         work = jobs.Work(self.compile(), self.details(tables, common), tables, self.blocking)
         prepare = Packing(self.panels)
@@ -151,8 +151,9 @@ class PlaneColumnsInPlace(_Stencil):
     def patches(self, first: int) -> list[Patch]:
         """The loads that make the vector whose lane 0 is at position `first`."""
         columns, masks = self.problem.columns, dict[int, int]()
+        mode = padding.mode_number(columns.mode)
         for lane in range(min(self.lanes, columns.size + columns.after - first)):
-            index = padding.source_index(first + lane, columns.size, staging.mode_of(columns))
+            index = padding.source_index(first + lane, columns.size, mode)
             if index != padding.FILLED:
                 masks[index - lane] = masks.get(index - lane, 0) | 1 << lane
         return [Patch(start * self.size, mask) for start, mask in masks.items()]

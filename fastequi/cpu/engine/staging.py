@@ -133,15 +133,11 @@ def constants(tables: Tables, values: Any, precision: DType, stored: DType, pitc
     return tables.add(spaced.view(np.int64))
 
 
-def mode_of(slide: Slide) -> int:
-    return int(getattr(padding, slide.mode.upper()))
-
-
 def source_indices(slide: Slide) -> NDArray[np.int64]:
     """The index in x of each padded position, or FILLED."""
-    indices = np.arange(slide.padded) - slide.before
+    indices, mode = np.arange(slide.padded) - slide.before, padding.mode_number(slide.mode)
     for at in np.flatnonzero((indices < 0) | (indices >= slide.size)):
-        indices[at] = padding.source_index(int(indices[at]), slide.size, mode_of(slide))
+        indices[at] = padding.source_index(int(indices[at]), slide.size, mode)
     return indices
 
 
@@ -160,7 +156,7 @@ def staging(
     rows, columns = (
         StagedAxis(
             size=slide.size,
-            mode=mode_of(slide),
+            mode=padding.mode_number(slide.mode),
             fill=fill,
             stride=slide.stride,
             step=line.step,

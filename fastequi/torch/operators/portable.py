@@ -35,7 +35,7 @@ def _cell(x: Tensor, axis: int, index: int) -> Tensor:
 
 def _source(position: int, size: int, mode: str) -> int:
     """The cell that padding copies to `position`, counted from the end that it is taken from."""
-    index = padding.source_index(position, size, getattr(padding, mode.upper()))
+    index = padding.source_index(position, size, padding.mode_number(mode))
     return index - size if (position >= size) != (mode == "circular") else index
 
 
