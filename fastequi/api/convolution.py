@@ -4,8 +4,6 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..interop.arrays import as_operand
-from ..problem.low_rank import ranks
 from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
 from ..program.convolution import convolution
 from . import lazy
@@ -55,11 +53,7 @@ def conv2d(
         stream: the CUDA stream to run on.
         out: an array of the result's shape and type, which is filled and returned.
     """
-    low_ranks = None
-    if exact is not True:
-        weight = as_operand("weight", weight)
-        low_ranks = ranks(weight)
     return convolving(
-        low_ranks, stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip,
-        dtype, exact, device,
+        stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip, dtype,
+        exact, device,
     ).call((x, weight) if bias is None else (x, weight, bias), out, stream)  # fmt: skip

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ..cpu.engine import threads
 from ..interop.arrays import as_array, is_plain_out
-from ..problem import dtypes, low_rank
+from ..problem import dtypes
 from ..problem.arrays import Array, Spec, spec
 from ..problem.convolution import check_weights
 from ..problem.options import (
@@ -68,9 +68,8 @@ class Conv2d:
         check_weights(
             spec(self._weight), None if self._bias is None else spec(self._bias), self._options
         )
-        ranks = None if self._options.exact else low_rank.ranks(self._weight)
         weights = (self._weight,) if self._bias is None else (self._weight, self._bias)
-        forward = convolving(ranks, *self._options.arguments().values())
+        forward = convolving(*self._options.arguments().values())
         self._forward = LayerWeights(*weights).bound(forward)
         self._plans = self._forward.plans
         self._adjoint_weights, self._adjoints = LayerWeights(self._weight), PlanCache(CACHED_PLANS)

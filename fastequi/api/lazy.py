@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..interop.arrays import NUMPY, as_array
-from ..problem import geometry, low_rank
+from ..problem import geometry
 from ..problem.arrays import Array, Spec
 from ..problem.convolution import Problem
 from ..problem.meaning import is_chunked, refuse_meaning
@@ -65,8 +65,7 @@ def _convolve_block(weights: Arrays, outputs: int, options: Options, x: Any, blo
     channels = slice(block.groups.start * outputs, block.groups.stop * outputs)
     weights = tuple(each[channels] if each.ndim in (1, 4) else each for each in weights)
     options = options._replace(padding=block.padding, groups=len(block.groups), layout=block.layout)
-    ranks = None if options.exact else low_rank.ranks(weights[0])
-    return _on_block(convolution, ranks, *options.arguments().values()).call((x, *weights))
+    return _on_block(convolution, *options.arguments().values()).call((x, *weights))
 
 
 def windows(whole: Operation, x: Any, weights: Arrays, *_: Any) -> Any:

@@ -9,8 +9,8 @@ from . import dtypes, geometry
 from .arrays import Spec, View, check_out, view
 from .dtypes import DType, Types
 from .geometry import Slide, cross
-from .low_rank import Ranks
 from .options import Options, spatial_letters
+from .structure import Structure
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Problem:
     types: Types
     options: Options
     reuses_weights: bool = True  # False if they are prepared anew for each call
-    ranks: Ranks = Ranks()  # noqa: RUF009
+    structure: Structure | None = None  # of the weight's values, if they have any
 
     @property
     def rows(self) -> Slide:

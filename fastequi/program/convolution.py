@@ -15,7 +15,6 @@ from ..problem.arrays import Array, View
 from ..problem.convolution import Problem, describe
 from ..problem.dtypes import Types
 from ..problem.geometry import window
-from ..problem.low_rank import Ranks
 from ..problem.options import Options, parse_options
 from .steps import Call, Constant, Operand, Program, Step, one_step
 
@@ -23,12 +22,12 @@ _ONE = Operand(Constant(np.ones((1, 1), np.float32)))
 PLAIN = parse_options()
 
 
-def convolution(call: Call, ranks: Ranks | None, *arguments: Any) -> Program:
+def convolution(call: Call, *arguments: Any) -> Program:
     """`arguments` are those of `parse_options`."""
     options = parse_options(*arguments)
     weight, bias = call.weight_and_bias
     problem = describe(call.inputs[0], weight, bias, options, call.out, call.channels_last)
-    problem = replace(problem, reuses_weights=call.keeps_weights, ranks=ranks or Ranks())
+    problem = replace(problem, reuses_weights=call.keeps_weights)
     return one_step("convolution", call, problem)
 
 

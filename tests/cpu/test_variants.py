@@ -12,14 +12,13 @@ from fastequi.cpu.conv.algorithms import ALGORITHMS
 from fastequi.cpu.convolution import proposals
 from fastequi.problem.arrays import Spec
 from fastequi.problem.convolution import describe
-from fastequi.problem.low_rank import Ranks
 from fastequi.problem.options import parse_options
 
 
-def choice(x, weight, dtype="f4", rank=0, reuses_weights=True, **options):
+def choice(x, weight, dtype="f4", reuses_weights=True, **options):
     x, weight = Spec(x, np.dtype(dtype)), Spec(weight, np.dtype("f4"))
     problem = describe(x, weight, None, parse_options(**options), None)
-    problem = dataclasses.replace(problem, ranks=Ranks(rank, rank), reuses_weights=reuses_weights)
+    problem = dataclasses.replace(problem, reuses_weights=reuses_weights)
     return proposals(problem, 2)
 
 
@@ -42,7 +41,6 @@ CASES = {
     "LargeWinograd": ((1, 64, 56, 56), (64, 64, 3, 3), {"padding": 1, **INEXACT}),
     "SmallWinograd": ((32, 128, 6, 6), (128, 128, 3, 3), {"padding_mode": "circular", **INEXACT}),
     "Fourier": ((1, 1, 512, 512), (45, 45), {}),
-    "SeparablePasses": ((1, 1, 512, 512), (13, 13), {"rank": 1, **INEXACT}),
 }
 
 

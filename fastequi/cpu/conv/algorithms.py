@@ -1,7 +1,7 @@
 """The algorithms that the dispatcher chooses from."""
 
 from ...program.schedule import Algorithm
-from . import arrangements, fft, separable, stencil, windows, winograd
+from . import arrangements, fft, stencil, windows, winograd
 
 ALGORITHMS: list[Algorithm] = [
     arrangements.ChannelVectors,
@@ -17,5 +17,4 @@ ALGORITHMS: list[Algorithm] = [
     winograd.LargeWinograd,
     winograd.SmallWinograd,
     fft.Fourier,
-    separable.SeparablePasses,
 ]

@@ -14,7 +14,7 @@ from ...kernels.cpu.engine.launch import Place
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.target import VECTOR_BYTES
 from ...kernels.rules.axes import Axes
-from ...problem import low_rank, weights
+from ...problem import weights
 from ...problem.arrays import Array, Spec, c_strides
 from ...problem.convolution import Problem
 from ...problem.dtypes import DType
@@ -82,7 +82,6 @@ class Packing(NamedTuple):
     panels: Panels
     spare_bytes: int = 0  # after the panels
     transform: jobs.Work | None = None  # fills those from the panels
-    rank: int = 0  # if not 0, the panels hold so many terms of `low_rank.factors`
 
 
 class _Stored(NamedTuple):
@@ -169,12 +168,12 @@ def _filler(panels: Panels, stored: _Stored, available: int) -> Callable[[Buffer
 
 def packed_weights(step: Step, key: Hashable, packing: Packing, available: int) -> Operand:
     """The operand that takes the place of a convolution's weight and bias."""
-    problem, subset, (panels, spare_bytes, transform, rank) = step.problem, step.details, packing
+    problem, subset, (panels, spare_bytes, transform) = step.problem, step.details, packing
     sources = tuple(operand.buffer for operand in step.operands[1:-1])
     types, channels = problem.types, (problem.groups, problem.outputs)
     stored = _Stored(sources[0].spec, *channels, subset, problem.options.flip)
     # NumPy converts a whole weight, since a kernel for its type would take long to compile.
-    by_numpy = types.is_complex or rank or (stored.weight.dtype != types.precision and not subset)
+    by_numpy = types.is_complex or (stored.weight.dtype != types.precision and not subset)
     if by_numpy:
         outputs = (math.prod(channels), 1) if panels.weight_stride else ()
         stored = _Stored(Spec((*outputs, 1, panels.taps), types.precision), *channels)
@@ -186,8 +185,7 @@ def packed_weights(step: Step, key: Hashable, packing: Packing, available: int) 
 
     def converted(weight: Array) -> Array:
         weight = subset.of(weight, problem.groups) if subset else weight
-        weight = real_weight(problem, weight[..., ::-1, ::-1] if problem.options.flip else weight)
-        return low_rank.factors(weight, rank) if rank else weight
+        return real_weight(problem, weight[..., ::-1, ::-1] if problem.options.flip else weight)
 
     def make(weight: Array, bias: Array | None = None) -> Array:
         if phases > 1 and bias is not None:
