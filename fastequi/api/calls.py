@@ -71,16 +71,18 @@ class Operation:
 
     def call(self, arrays: Arrays, out: Any = None, stream: Any = None) -> Any:
         """A hot loop's plain NumPy arrays need no accepting and no wrapping, and go straight on."""
+        if stream is not None:
+            return self._call_any(arrays, out, stream)
         key: Any = self._identity, threads.count
         for array in arrays:
-            if type(array) is not ndarray or stream is not None:
+            if type(array) is not ndarray:
                 return self._call_any(arrays, out, stream)
-            key += array.shape, array.dtype, array.strides
+            key = key, array.shape, array.dtype, array.strides  # nesting is quicker than joining
         if out is None:
             executable = self.plans.get(key) or self._plan(key, arrays, None, NUMPY)
             out = empty(executable.shape, executable.dtype)
         elif self.inputs == 1 and is_plain_out(out, arrays[0]):
-            key += out.shape, out.dtype, out.strides, None  # unlike a further array's items
+            key = key, out.shape, out.dtype, out.strides, None  # unlike a further array's items
             executable = self.plans.get(key) or self._plan(key, arrays, out, NUMPY)
         else:
             return self.call_accepted(arrays[0], NUMPY, arrays[1:], out)
@@ -108,7 +110,7 @@ class Operation:
                 if overlap(arrays[n], result):
                     arrays = *arrays[:n], detached(arrays[n], origin), *arrays[n + 1 :]
         for array in arrays:
-            key += type(array), array.shape, array.dtype, array.strides
+            key = key, type(array), array.shape, array.dtype, array.strides
         executable = self.plans.get(key) or self._plan(key, arrays, result, origin)
 
         if out is None:

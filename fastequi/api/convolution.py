@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from ..interop.arrays import as_operand
 from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
 from ..program.convolution import convolution
 from . import lazy
@@ -53,6 +54,8 @@ def conv2d(
         stream: the CUDA stream to run on.
         out: an array of the result's shape and type, which is filled and returned.
     """
+    if type(weight) is list:  # as a kernel is often written
+        weight = as_operand("weight", weight)
     return convolving(
         stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip, dtype,
         exact, device,

@@ -38,6 +38,8 @@ def remembered(function: Callable[..., Result], trusted: int = 0) -> Callable[..
     def recall(*arguments: Any) -> Result:
         try:
             result, tuples = quickly(*arguments)
+            if not tuples:
+                return result
             for index, seen in tuples:
                 if arguments[index] is not seen and not _same_types(arguments[index], seen):
                     break

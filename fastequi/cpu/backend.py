@@ -34,7 +34,7 @@ _PLANNERS: dict[str, StepPlanner] = {
     "clear phases": moving.clear_phases,
     "locally connected": local.locally_connected,
 }
-_SMALL_BYTES = 4096
+_SMALL_BYTES = 16 << 10
 
 
 class CpuExecutable(Executable):
@@ -84,7 +84,7 @@ class CpuExecutable(Executable):
             last_content, prepared = last
             if content != last_content:
                 prepared = tuple([each.make(*each.arrays(buffers)) for each in wanted])
-                if is_small and sum([each.nbytes for each in prepared]) <= 8 * _SMALL_BYTES:
+                if is_small and sum([each.nbytes for each in prepared]) <= 4 * _SMALL_BYTES:
                     last = content, prepared
             run_prepared(buffers + prepared)
 
