@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from .cpu import convolution
-from .cpu.backend import CpuExecutable
+from .cpu.by_structure import executable_for
 from .cpu.costs import CLOCK
 from .cuda import driver
 from .cuda.work import on_cpu, on_host
@@ -36,7 +36,7 @@ def dispatch(
         return program if moved == call else describe(moved)
 
     def for_cpu() -> Any:
-        executable = CpuExecutable(seen_from(False), threads)
+        executable = executable_for(seen_from(False), threads)
         is_at_hand = not any(array.is_on_gpu for array in call.inputs + call.weights)
         return executable if is_at_hand else ByWayOfHost(executable)
 
@@ -76,7 +76,7 @@ def _named_gpu(device: str | None, home: int | None) -> driver.Gpu | None:
 
 def _worthwhile_gpu(program: Program, threads: int) -> tuple[driver.Gpu | None, str]:
     """The GPU if it repays the copies, and why. Only a convolution has estimates to compare."""
-    if [step.operation for step in program.steps] != ["convolution"]:
+    if not program.is_one_convolution:
         return None, "where x is"
     here = convolution.proposals(program.problem, threads).best.cycles / CLOCK
     size = program.call.inputs[0].nbytes + program.result.nbytes
@@ -111,7 +111,10 @@ class _StandIn:
     def __init__(self, executable: Any) -> None:
         self._executable, self.program = executable, executable.program
         self.shape, self.dtype, self.kept = executable.shape, executable.dtype, executable.kept
-        self.gpu, self.device, self.notes = executable.gpu, executable.device, executable.notes
+        self.gpu, self.device = executable.gpu, executable.device
+
+    def notes(self) -> dict[str, str]:
+        return dict(self._executable.notes())
 
     def run(self, buffers: Buffers) -> None:
         self.run_on(None, buffers)

@@ -42,7 +42,7 @@ from ..kernels.cpu.engine.memory import load, opaque, store
 from ..kernels.cpu.engine.records import Tables, load_record
 from ..kernels.ir import storage
 from ..kernels.ir.layout import Address
-from ..kernels.ir.trace import BIT, I64, Cell, Value, constant, loop, select, tracing, when
+from ..kernels.ir.trace import BIT, I64, Cell, Value, constant, loop, loop, select, tracing, when
 from ..kernels.rules.axes import Axes
 from ..problem.arrays import Array
 from ..problem.dtypes import DType
@@ -58,7 +58,8 @@ class _Expected(NamedTuple):
 
 
 class _Record(NamedTuple):
-    job: Address
+    jobs: Address  # of their addresses
+    job_count: int
     buffers: Address  # of their addresses, by number; the first two are each call's own
     x: _Expected
     out: _Expected
@@ -69,12 +70,15 @@ def _code(dtype: DType) -> int:
 
 
 def record(
-    tables: Tables, job: Address, kept: Sequence[Array], *arrays: tuple[DType, tuple[int, ...]]
+    tables: Tables,
+    jobs: Sequence[Address],
+    kept: Sequence[Array],
+    *arrays: tuple[DType, tuple[int, ...]],
 ) -> int:
     """The address of what jitted code knows of a plan. `arrays` describe `x` and `out`."""
     expected = (_Expected(_code(t), len(shape), Axes(*(*shape, 0, 0)[:4])) for t, shape in arrays)
     buffers = tables.add([0, 0, *(array.ctypes.data for array in kept)])
-    return tables.add(_Record(job, buffers, *expected))
+    return tables.add(_Record(tables.add(jobs), len(jobs), buffers, *expected))
 
 
 class PlanType(types.Callable):
@@ -304,7 +308,9 @@ def _lower_call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         with when(fits):
             obstacle.value = select(_is_mapped_twice(x, out), _MAPPED_TWICE, _NO_MEMORY)
         with when(obstacle.value.equals(_NO_MEMORY)):  # all that can still stop it
-            is_done.value = launch.run_here(planned.job, address_of)
+            is_done.value = constant(1, BIT)
+            for index in loop(0, planned.job_count):
+                is_done.value &= launch.run_here(load_record(planned.jobs, int, index), address_of)
         with cgutils.if_unlikely(builder, (~is_done.value).ir):
             _explain(context, builder, plan.call, obstacle.value, x, out)
             context.compile_internal(builder, _refuse, types.void(), [])

@@ -60,7 +60,7 @@ class Plan:
         if gpu := self._executable.gpu:
             raise TypeError(f"a jitted function needs a CPU plan, not cuda:{gpu.index}")
         arrays = (self.x_dtype, self.x_shape), (self.out_dtype, self.out_shape)
-        return jitted.record(self._tables, self._executable.job, self._kept, *arrays)
+        return jitted.record(self._tables, self._executable.jobs, self._kept, *arrays)
 
     def __repr__(self) -> str:
         lines = {

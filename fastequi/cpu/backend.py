@@ -34,7 +34,7 @@ _PLANNERS: dict[str, StepPlanner] = {
     "clear phases": moving.clear_phases,
     "locally connected": local.locally_connected,
 }
-_SMALL_BYTES = 16 << 10
+SMALL_BYTES = 16 << 10
 
 
 class CpuExecutable(Executable):
@@ -44,11 +44,11 @@ class CpuExecutable(Executable):
         self._available = available
         super().__init__(program)
         launchers = [self._compile(each) for each in self.launches]
-        if len(launchers) == 1 and not self.temporaries:
-            self._run_prepared, self.job = launchers[0]
+        runs, self.jobs = zip(*launchers, strict=True) if launchers else ((), ())
+        if len(runs) == 1 and not self.temporaries:
+            self._run_prepared = runs[0]
         else:
-            runs = [launcher.run for launcher in launchers]
-            self._run_prepared, self.job = functools.partial(_run_all, runs, self.temporaries), 0
+            self._run_prepared = functools.partial(_run_all, runs, self.temporaries)
         self.run = self._with_preparation() if self.prepared else self._run_prepared
 
     def plan(self, step: Step) -> Planned:
@@ -72,7 +72,7 @@ class CpuExecutable(Executable):
         """`run` for a function. Small weights are quicker to compare than to prepare again."""
         wanted, run_prepared = self.prepared, self._run_prepared  # `self` would make a cycle
         weights = dict(enumerate(self.program.call.weights, self.first_weight))
-        is_small = all(weight.nbytes <= _SMALL_BYTES for weight in weights.values())
+        is_small = all(weight.nbytes <= SMALL_BYTES for weight in weights.values())
         compared = list(weights) if is_small else []
         last: Any = None, ()  # the weights' bytes, and them prepared
 
@@ -84,7 +84,7 @@ class CpuExecutable(Executable):
             last_content, prepared = last
             if content != last_content:
                 prepared = tuple([each.make(*each.arrays(buffers)) for each in wanted])
-                if is_small and sum([each.nbytes for each in prepared]) <= 4 * _SMALL_BYTES:
+                if is_small and sum([each.nbytes for each in prepared]) <= 4 * SMALL_BYTES:
                     last = content, prepared
             run_prepared(buffers + prepared)
 
@@ -99,15 +99,17 @@ class CpuExecutable(Executable):
         self.run(buffers)
 
     def notes(self) -> dict[str, str]:
-        ((work, _, notes),) = self.launches
+        work, _, notes = self.launches[-1]
+        algorithms = (each.notes["algorithm"] for each in self.launches)
         threads = work.blocking.threads
         return notes | {
+            "algorithm": "; then ".join(algorithms),
             "threads": f"{threads}, sharing {work.blocking.tasks} tasks",
             "scratch": f"{threads * launch.pitch(work.scratch_bytes)} bytes",
         }
 
 
-def _run_all(runs: list[Any], temporaries: list[Temporary], buffers: Buffers) -> None:
+def _run_all(runs: Buffers, temporaries: list[Temporary], buffers: Buffers) -> None:
     for temporary in temporaries:
         buffers += (np.empty(temporary.shape, temporary.dtype),)
     for run in runs:

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from ..kernels.rules.structure import PLAIN
 from ..problem.convolution import Problem
 from ..program.schedule import Choice, choose
-from ..program.steps import Step
+from ..program.steps import Operand, Prepared, Step
 from .conv import algorithms
 from .costs import PRICES
 from .engine.jobs import Launch
@@ -39,10 +41,17 @@ class Convolutions:
                     proposal.compile()  # another image size may choose it, and must not wait then
                 schedules[step.problem] = choice.best.schedule()
             algorithm, work, key, packing = schedules[step.problem]
-            x, *_, out = step.operands
-            packed = packed_weights(step, key, packing, self._available)
+            x, *weights, out = step.operands
+            if callable(packing):
+                packed = Operand(Prepared(key, tuple(each.buffer for each in weights), packing))
+            else:
+                packed = packed_weights(step, key, packing, self._available)
             yield Launch(work, (x, packed, out), {"algorithm": algorithm, **choice.notes()})
 
 
 def convolution(step: Step, available: int) -> Iterator[Launch]:
-    return Convolutions([step], available).launches()
+    steps, structure = [step], step.problem.structure
+    if structure and structure.is_binding and PLAIN in structure.kinds:
+        # All channels are summed plainly, and then those with a structure again.
+        steps.insert(0, step._replace(problem=replace(step.problem, structure=None)))
+    return Convolutions(steps, available).launches()

@@ -93,6 +93,12 @@ class Program(NamedTuple):
     result: Spec
     steps: list[Step]
 
+    @property
+    def is_one_convolution(self) -> bool:
+        """Whether it is `conv2d`'s, whose only step takes the call's own arrays."""
+        whole = Step("convolution", self.problem, self.call.operands(self.result))
+        return self.steps == [whole]
+
 
 def one_step(operation: str, call: Call, problem: Problem) -> Program:
     result = Spec(problem.out_shape, problem.out.dtype)

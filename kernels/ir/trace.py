@@ -164,6 +164,10 @@ def fma(a: Value, b: Operand, c: Operand) -> Value:
     return llvm("fma", a, b, c)
 
 
+def shifted_right(value: Value, bits: Operand, is_signed: bool) -> Value:
+    return value >> bits if is_signed else Value(builder().lshr(value.ir, value.like(bits).ir))
+
+
 def total(values: Sequence[Value]) -> Value:
     return functools.reduce(operator.add, values)
 

@@ -6,6 +6,7 @@ A format is NumPy's type string, such as "<f4" or ">u2". bfloat16 is spelled "<g
 import itertools
 import sys
 
+import numpy as np
 from llvmlite import ir
 
 from ..ir.host import FEATURES
@@ -28,11 +29,29 @@ def stored_type(form: str) -> ir.Type:
 def convert(value: Value, *forms: str) -> Value:
     """Convert a stored value through each format in turn, rounding to nearest even."""
     for source, target in itertools.pairwise(forms):
-        if source != target and source[1] in "iu" and source[1:] == target[1:]:
-            value = llvm("bswap", value)  # a float could not hold every integer
+        if source != target and source[1] in "biu" and target[1] in "iu":
+            value = _between_integers(value, source, target)
         elif source != target:
             value = _encode(_decode(value, source, F64 if target[2:] == "8" else F32), target)
     return value
+
+
+def _between_integers(value: Value, source: str, target: str) -> Value:
+    """Saturate, without the floats that could not hold every integer."""
+    if source[0] == _FOREIGN:
+        value = llvm("bswap", value)
+    size, is_signed = int(target[2:]), source[1] == "i"
+    if source[1] == "b":
+        value = (~value.equals(0)).cast("zext", value.element)
+    else:
+        own, other = (np.iinfo(form[1:]) for form in (source, target))
+        if other.min > own.min:
+            value = maximum(value, other.min)
+        if other.max < own.max:
+            value = minimum(value, other.max) if is_signed else llvm("umin", value, other.max)
+    change = "trunc" if size < int(source[2:]) else "sext" if is_signed else "zext"
+    value = value.cast(change, ir.IntType(8 * size))
+    return llvm("bswap", value) if target[0] == _FOREIGN else value
 
 
 def _decode(value: Value, form: str, real: ir.Type) -> Value:
@@ -67,9 +86,14 @@ def _to_integer(value: Value, size: int, signed: bool) -> Value:
     """Round and saturate; NaN becomes 0."""
     element = ir.IntType(8 * size)
     end = 2 ** (8 * size - signed)
-    whole = maximum(llvm("rint", select(value.equals(value), value, 0)), -end if signed else 0)
-    if size < 4:
-        return minimum(whole, end - 1).cast("fptosi", I32).cast("trunc", element)
+    if signed:
+        value = maximum(select(value.equals(value), value, 0), -end)
+    else:
+        value = select(value > 0, value, 0)
+    if size < 4:  # adding this rounds, and leaves the integer in the low bits
+        rounder = 1.5 / float(np.finfo(f"f{size_of(value.element)}").eps)
+        return (minimum(value, end - 1) + rounder).bits().cast("trunc", element)
+    whole = llvm("rint", value)
     # No float holds the largest integer, so saturate after the cast.
     return select(whole >= end, end - 1, whole.cast("fptosi" if signed else "fptoui", element))
 

@@ -144,7 +144,7 @@ def test_a_refusal_in_a_prange_body_is_not_lost(plan, short):
 
 def test_a_lack_of_memory_reaches_the_caller(plan):
     starved, x = Conv2d(KERNEL, padding="same").plan((6, 7), np.float32), noise(8, 6, 7)
-    pitch = starved._executable.job + 8 * Job._fields.index("pitch")
+    pitch = starved._executable.jobs[0] + 8 * Job._fields.index("pitch")
     ctypes.c_int64.from_address(pitch).value = 2**60
     for run in (starved, lambda *arrays: call(starved, *arrays)):
         with pytest.raises(MemoryError, match="scratch"):

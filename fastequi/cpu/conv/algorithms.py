@@ -1,7 +1,7 @@
 """The algorithms that the dispatcher chooses from."""
 
 from ...program.schedule import Algorithm
-from . import arrangements, fft, stencil, windows, winograd
+from . import arrangements, fft, passes, stencil, windows, winograd
 
 ALGORITHMS: list[Algorithm] = [
     arrangements.ChannelVectors,
@@ -17,4 +17,6 @@ ALGORITHMS: list[Algorithm] = [
     winograd.LargeWinograd,
     winograd.SmallWinograd,
     fft.Fourier,
+    passes.PlanePasses,
+    passes.InterleavedPasses,
 ]

@@ -9,6 +9,7 @@ from ...kernels.cpu.engine.blocks import Extent
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import ceil_div
+from ...program.schedule import Declined
 from ..costs import Counts
 from ..engine import footprints, staging
 from ..engine.blocking import Blocking, Cost, choose_blocks
@@ -21,6 +22,7 @@ class Planner(ABC):
     name: str
     panels: Panels
     unfit = ""  # why it cannot take this size of input
+    follows_structure = False  # or else sums in the plain order, or in none
     # The bounds of a block; see `choose_blocks`.
     grain: Extent
     largest: Extent | None = None
@@ -29,6 +31,8 @@ class Planner(ABC):
 
     def __init__(self, problem: Problem, available: int, size: int) -> None:
         """`size` is that of a sum, in bytes."""
+        if problem.structure and problem.structure.is_binding and not self.follows_structure:
+            raise Declined("the weight's structure asks for another order of summation")
         self.problem, self.available = problem, available
         self.size, self.lanes = size, target.lanes(size)
         images, _, rows, columns = problem.out.shape
@@ -98,7 +102,7 @@ class Planner(ABC):
         )
         counts.calls += down * across * min(step, self.problem.columns.taps)
 
-    def count_finishing(self, counts: Counts, shape: Axes, sums: Axes | None) -> None:
+    def count_finishing(self, counts: Counts, shape: Axes, sums: Axes | None, size: int = 0) -> None:
         """Count the activation, and the copy to out unless the sums are made there."""
         out, activation = self.problem.out, self.problem.options.activation
         if activation in ("relu", "leaky_relu"):
@@ -106,4 +110,5 @@ class Planner(ABC):
         elif activation:
             counts.exponentials += math.prod(shape) / self.lanes
         if sums:
-            staging.count_copy(counts, shape, sums, out.strides, self.size, out.dtype.itemsize)
+            size = size or self.size
+            staging.count_copy(counts, shape, sums, out.strides, size, out.dtype.itemsize)

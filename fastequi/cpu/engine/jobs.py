@@ -90,4 +90,4 @@ class Schedule(NamedTuple):
     algorithm: str
     work: Work
     key: Hashable  # equal for schedules that can share packed weights
-    packing: Any
+    packing: Any  # a `Packing`, or a function of the weight and the bias

@@ -190,11 +190,18 @@ def _finishers(problem: Problem, sum_type: DType) -> tuple[int, int]:
     )
 
 
+def compile_staging(x: View, types: Types, staged: DType) -> None:
+    stager(), copy.fill(staged.itemsize), copier(x.dtype, types.precision, staged)
+
+
+def compile_finishing(problem: Problem, sum_type: DType) -> None:
+    finisher(), _finishers(problem, sum_type)
+
+
 def compile_transfers(problem: Problem, sum_type: DType) -> None:
     """Compile all that `staging` and `finishing` can ask for."""
-    stager(), finisher(), copy.fill(sum_type.itemsize)
-    copier(problem.x.dtype, problem.types.precision, sum_type)
-    _finishers(problem, sum_type)
+    compile_staging(problem.x, problem.types, sum_type)
+    compile_finishing(problem, sum_type)
 
 
 def finishing(tables: Tables, problem: Problem, sums: Axes | None, sum_type: DType) -> int:
