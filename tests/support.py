@@ -1,5 +1,7 @@
 """What several test files share: comparisons, test data and fresh processes."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -75,6 +77,22 @@ VIEWS = {
     "field of a record": _field,
     "read-only": lambda array: np.broadcast_to(array, array.shape),
 }
+
+
+def guarded(values, side):
+    """A copy that touches a page which can be neither read nor written."""
+    if not hasattr(mmap, "PROT_READ"):
+        return values.copy()
+    page = mmap.PAGESIZE
+    room = values.nbytes + -values.nbytes % page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for start in (0, page + room):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = page + (room - values.nbytes) * (side == "end")
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
 
 
 def start_python(*arguments, cwd=None, **environment):

@@ -42,7 +42,7 @@ from ..kernels.cpu.engine.memory import load, opaque, store
 from ..kernels.cpu.engine.records import Tables, load_record
 from ..kernels.ir import storage
 from ..kernels.ir.layout import Address
-from ..kernels.ir.trace import BIT, I64, Cell, Value, constant, loop, loop, select, tracing, when
+from ..kernels.ir.trace import BIT, I64, Cell, Value, constant, loop, select, tracing, when
 from ..kernels.rules.axes import Axes
 from ..problem.arrays import Array
 from ..problem.dtypes import DType

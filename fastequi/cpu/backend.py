@@ -23,7 +23,7 @@ _PLANNERS: dict[str, StepPlanner] = {
     "fold": folding.fold,
     "weight gradient": tilings.weight_gradient,
     "max": pooling.windows,
-    "average": pooling.windows,
+    "average": pooling.average,
     "global max": planes.whole_planes,
     "global average": planes.whole_planes,
     "global rms": planes.whole_planes,

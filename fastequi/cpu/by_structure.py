@@ -6,7 +6,7 @@ from typing import Any
 
 from ..problem.structure import Structure
 from ..program.executable import Buffers, Shared
-from ..program.steps import Program
+from ..program.steps import Program, one_step
 from .backend import SMALL_BYTES, CpuExecutable
 from .conv import analysis
 
@@ -21,8 +21,11 @@ def executable_for(program: Program, available: int) -> Any:
 
 
 def _planned(program: Program, available: int, structure: Structure | None) -> CpuExecutable:
-    step = program.steps[0]._replace(problem=replace(program.problem, structure=structure))
-    return CpuExecutable(program._replace(steps=[step]), available)
+    if structure:  # whose weights are always contiguous copies
+        copies = tuple(weight._replace(strides=None) for weight in program.call.weights)
+        problem = replace(program.problem, structure=structure)
+        program = one_step("convolution", program.call._replace(weights=copies), problem)
+    return CpuExecutable(program, available)
 
 
 class _ByStructure:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,13 +12,15 @@ from ..problem.arrays import Array, DeviceArray
 from ..problem.convolution import Problem
 from ..problem.geometry import ceil_div
 from ..program import phases
-from ..program.executable import Buffers, Executable
+from ..program.convolution import structure_counts
+from ..program.executable import Buffers, Executable, Shared
 from ..program.schedule import Algorithm, Choice, choose
 from ..program.steps import Constant, Prepared, Program, Step
 from . import gemm, halo, toolkit, weight_grad
 from .buffer import Buffer
 from .driver import BoundKernel, Gpu
 from .launches import GpuLaunch, Packed, Planned, StepPlanner
+from .structured import Structured
 from .work import StreamWork
 
 ALGORITHMS: list[Algorithm] = [gemm.ImplicitGemm, halo.HaloTile]
@@ -54,11 +56,9 @@ class GpuExecutable(Executable):
     def __init__(self, program: Program, gpu: Gpu) -> None:
         self.gpu, self.device = gpu, f"cuda:{gpu.index} ({gpu.name})"
         self._proposals = functools.cache(proposals)  # phases often have equal problems
+        self._structured: Structured | None = None
         super().__init__(program)
-        self._places = [
-            [(self.number(buffer), offset) for buffer, offset in launch.operands]
-            for launch in self.launches
-        ]
+        self._take(self.launches)
         sources = {source for prepared in self.prepared for source in prepared.sources}
         # They stay on the GPU, since a CUDA graph cannot capture an upload.
         self._constants = {
@@ -66,13 +66,33 @@ class GpuExecutable(Executable):
             for each in sources
             if isinstance(each, Constant)
         }
-        self._is_one_convolution = [step.operation for step in program.steps] == ["convolution"]
+
+    def _take(self, launches: list[GpuLaunch]) -> None:
+        self.launches = launches
+        self._places = [
+            [(self.number(buffer), offset) for buffer, offset in launch.operands]
+            for launch in launches
+        ]
+        operations = [step.operation for step in self.program.steps]
+        self._is_one_convolution = operations == ["convolution"] and len(launches) == 1
 
     def plan(self, step: Step) -> Planned:
         if step.operation != "convolution":
             return _PLANNERS[step.operation](step, self.gpu)
         choice = self._proposals(step.problem, self.gpu)
-        return [choice.best.launch(step, choice.notes())]
+        plain, problem = choice.best.launch(step, choice.notes()), step.problem
+        if problem.structure:  # which is known, and is not plain
+            return Structured(problem, plain, choice.best.matrix, self.gpu).launches[1:]
+        if self.program.is_one_convolution and structure_counts(problem):
+            self._structured = Structured(problem, plain, choice.best.matrix, self.gpu)
+            return self._structured.launches
+        return [plain]
+
+    def keep(self, weights: Buffers, shared: Shared) -> Self:
+        bound = super().keep(weights, shared)
+        if self._structured:
+            bound._take(self._structured.needed(bound.kept[-1]))
+        return bound
 
     def prepare(self, wanted: list[Prepared], buffers: Buffers) -> list[Any]:
         """They are finished by the time that any stream can use them."""
@@ -139,7 +159,7 @@ class GpuExecutable(Executable):
                 run(work.stream if isinstance(run, BoundKernel) else work, *operands)
 
     def notes(self) -> dict[str, str]:
-        return dict(self.launches[0].notes)
+        return dict(self.launches[-1].notes)
 
 
 def _address(work: StreamWork, buffer: Any, offset: int = 0) -> Any:

@@ -61,11 +61,14 @@ class GpuProposal(ABC):
             costs.cycles(demand, blocks, self.gpu.multiprocessors), blocks, demand, tile
         )
 
+    @property
+    def matrix(self) -> pack.Matrix:
+        groups, outputs = self.problem.groups, self.problem.outputs
+        return pack.Matrix(groups, outputs, outputs + -outputs % self.column_multiple)
+
     def launch(self, step: Step, notes: dict[str, str]) -> GpuLaunch:
-        problem, choice = self.problem, self.choice
+        problem, choice, matrix = self.problem, self.choice, self.matrix
         assert choice is not None
-        columns = problem.outputs + -problem.outputs % self.column_multiple
-        matrix = pack.Matrix(problem.groups, problem.outputs, columns)
         arguments = ConvolutionArguments(x=0, weights=0, out=0, frame=self.frame, matrix=matrix)
         kernel = BoundKernel(self.gpu, self.kernel(choice), choice.blocks, arguments)
         x, *weights, out = step.operands

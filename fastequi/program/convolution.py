@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..kernels.rules.axes import Axes
+from ..kernels.rules.structure import LEAST_AREA
 from ..problem import dtypes
 from ..problem.arrays import Array, View
 from ..problem.convolution import Problem, describe
@@ -29,6 +30,15 @@ def convolution(call: Call, *arguments: Any) -> Program:
     problem = describe(call.inputs[0], weight, bias, options, call.out, call.channels_last)
     problem = replace(problem, reuses_weights=call.keeps_weights)
     return one_step("convolution", call, problem)
+
+
+def has_one_real_input(problem: Problem) -> bool:
+    return problem.inputs == 1 and not problem.types.is_complex
+
+
+def structure_counts(problem: Problem) -> bool:
+    """Whether `conv2d`'s order of summation follows the weight's values, and not just its shape."""
+    return has_one_real_input(problem) and problem.area >= LEAST_AREA
 
 
 class TapSubset(NamedTuple):

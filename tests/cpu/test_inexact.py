@@ -119,14 +119,14 @@ def test_values_that_overflow_a_transform_are_summed_directly(each_algorithm, rn
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize(
     ("weight", "rank"),
-    [(gaussian(9), 1), (np.ones((9, 9), int), 1), (gaussian(9) - 0.3, 2), (np.eye(9), None)],
+    [(gaussian(9), 1), (np.ones((9, 9), int), 1), (gaussian(9) - 0.3, 2), (np.tri(9), None)],
 )
 def test_rank_is_found(each_algorithm, rng, dtype, weight, rank):
     x, used = noise(rng, (50, 70), dtype), ""
     for _, layer in each_algorithm(x, weight, exact=False):
         used += algorithm(layer, x)
         assert error(layer(x), x, weight) < BOUNDS[x.itemsize]
-    assert f"passes of rank {rank}" in used if rank else "separable" not in used
+    assert ("passes" in used) == bool(rank) and ("rank 2" in used) == (rank == 2)
 
 
 def test_conv2d_sees_a_kernel_stop_being_separable(rng):

@@ -10,15 +10,17 @@ import pytest
 
 from fastequi.cpu.conv.algorithms import ALGORITHMS
 from fastequi.cpu.convolution import proposals
+from fastequi.kernels.rules.structure import SEPARABLE
 from fastequi.problem.arrays import Spec
 from fastequi.problem.convolution import describe
 from fastequi.problem.options import parse_options
+from fastequi.problem.structure import Structure
 
 
-def choice(x, weight, dtype="f4", reuses_weights=True, **options):
+def choice(x, weight, dtype="f4", structure=None, reuses_weights=True, **options):
     x, weight = Spec(x, np.dtype(dtype)), Spec(weight, np.dtype("f4"))
     problem = describe(x, weight, None, parse_options(**options), None)
-    problem = dataclasses.replace(problem, reuses_weights=reuses_weights)
+    problem = dataclasses.replace(problem, structure=structure, reuses_weights=reuses_weights)
     return proposals(problem, 2)
 
 
@@ -27,6 +29,7 @@ def details(*arguments, **options):
 
 
 LAST, INEXACT = {"layout": "NHWC"}, {"exact": False}
+SEPARABLE_KERNEL = {"structure": Structure(bytes([SEPARABLE]), is_binding=False, is_shared=True)}
 CASES = {
     "ChannelVectors": ((8, 128, 7, 7), (128, 128, 3, 3), {"padding_mode": "circular"}),
     "ChannelVectorsInPlace": ((1, 28, 28, 144), (16, 144, 1, 1), LAST),
@@ -41,6 +44,8 @@ CASES = {
     "LargeWinograd": ((1, 64, 56, 56), (64, 64, 3, 3), {"padding": 1, **INEXACT}),
     "SmallWinograd": ((32, 128, 6, 6), (128, 128, 3, 3), {"padding_mode": "circular", **INEXACT}),
     "Fourier": ((1, 1, 512, 512), (45, 45), {}),
+    "PlanePasses": ((1, 1, 512, 512), (13, 13), SEPARABLE_KERNEL),
+    "InterleavedPasses": ((1, 512, 512, 3), (13, 13), SEPARABLE_KERNEL | LAST),
 }
 
 

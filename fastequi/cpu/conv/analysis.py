@@ -15,7 +15,6 @@ from ...kernels.rules.structure import (
     BOX,
     FACTORS,
     KIND,
-    LEAST_AREA,
     PLAIN,
     SCALE,
     SEPARABLE,
@@ -27,6 +26,7 @@ from ...problem.convolution import Problem
 from ...problem.dtypes import FLOAT32, DType
 from ...problem.structure import Structure
 from ...problem.weights import real_bias, real_weight
+from ...program.convolution import has_one_real_input, structure_counts
 from ...program.executable import Buffers
 from ..engine import jobs
 
@@ -45,8 +45,9 @@ class Findings(NamedTuple):
 
 
 def may_have_structure(problem: Problem) -> bool:
-    is_one_real_input = problem.inputs == 1 and not problem.types.is_complex
-    return is_one_real_input and (problem.area >= LEAST_AREA or _input_range(problem) is not None)
+    return structure_counts(problem) or (
+        has_one_real_input(problem) and bool(_input_range(problem))
+    )
 
 
 def find(problem: Problem, weight: Array, bias: Array | None = None) -> Findings | None:
@@ -64,13 +65,13 @@ def find(problem: Problem, weight: Array, bias: Array | None = None) -> Findings
 
 
 def _in_floats(problem: Problem, kernels: Array, biases: Array) -> Findings | None:
-    if problem.area < LEAST_AREA:
+    if not structure_counts(problem):
         return None
     descriptions, exact = _descriptions(kernels), problem.options.exact
     kinds = _kinds(descriptions)
     if not exact and not set(kinds) <= {SEPARABLE, BOX}:
         factors = low_rank.factors(kernels)
-        # A symmetric kernel's own sum is as short as that of a quarter as many terms as it has rows.
+        # A symmetric kernel's own sum is as long as that of one term for every four rows.
         most = len(kernels[0]) // 4 if set(kinds) == {SYMMETRIC} else math.inf
         if factors is not None and factors.shape[1] <= most:
             header = np.ones((len(kernels), FACTORS), kernels.dtype)
@@ -79,10 +80,10 @@ def _in_floats(problem: Problem, kernels: Array, biases: Array) -> Findings | No
             return Findings(structure, kernels, descriptions, biases)
     if kinds != bytes([PLAIN]) and (exact or PLAIN not in kinds):
         return Findings(Structure(kinds, exact), kernels, descriptions, biases)
-    if kinds == bytes([PLAIN]) and _is_one_chain(problem) and kernels.size <= _MOST_COMPARED:
-        if 2 * np.count_nonzero(kernels) <= kernels.size:
-            structure = Structure(kinds, False, nonzeros=_nonzeros(kernels))
-            return Findings(structure, kernels, descriptions, biases)
+    may_skip = kinds == bytes([PLAIN]) and _is_one_chain(problem) and kernels.size <= _MOST_COMPARED
+    if may_skip and 2 * np.count_nonzero(kernels) <= kernels.size:
+        structure = Structure(kinds, False, nonzeros=_nonzeros(kernels))
+        return Findings(structure, kernels, descriptions, biases)
     return None
 
 
@@ -124,7 +125,9 @@ def _in_integers(
         sum_type=sum_type,
         scaling_type=scaling_type,
     )
-    return Findings(structure, kernels=integers, descriptions=descriptions, biases=biases, unit=unit)
+    return Findings(
+        structure, kernels=integers, descriptions=descriptions, biases=biases, unit=unit
+    )
 
 
 def _input_range(problem: Problem) -> tuple[int, int] | None:

@@ -40,7 +40,7 @@ from .recipes import ACROSS, INPUT, LEVEL, LINE, Sum
 
 _NAMES = {PLAIN: "nonzero taps", SEPARABLE: "separable", BOX: "box", SYMMETRIC: "symmetric"}
 _WIDE_BYTES = 2048  # a row that is long enough to be read from memory at full speed
-_PREPARING_CALLS = 1500  # NumPy takes as long as so many calls of routines
+STRIP_BYTES = L2_BYTES // 2
 
 
 class _Scratch(NamedTuple):
@@ -97,14 +97,14 @@ class PlanePasses(Planner):
         self.levels = 1 + sum(each.stage == LEVEL for each in sums)
         halo = self.levels * min(problem.rows.span, BAND * problem.rows.taps)
         wide = _WIDE_BYTES + problem.columns.span * self.pixel * self.size
-        self.has_strips = self.kinds <= {SEPARABLE, BOX} and halo * wide > L2_BYTES // 4
+        self.has_strips = self.kinds <= {SEPARABLE, BOX} and 2 * halo * wide > STRIP_BYTES
         self.recipes = {kind: recipes.recipe(kind, shape, self.has_strips) for kind in self.kinds}
 
         columns = ceil_div(len(self.style.kept), self.pixel * self.dropped)
         self.grain = Extent(1, 1, self.pixel, BAND, columns)
         if self.has_strips or self.kinds != set(self.structure.kinds):
             self.largest = self.whole._replace(outputs=1, images=1, groups=self.pixel)
-        least = self.grain._replace(rows=problem.rows.taps // 2 + 1, columns=problem.columns.span)
+        least = self.grain._replace(rows=problem.rows.taps // 4 + 1, columns=problem.columns.span)
         self.most_bytes = max(L2_BYTES * (1 + self.has_strips), self.scratch_bytes(least))
         fills = [slide.fill for slide in problem.slides]
         self.is_finite = problem.x.dtype.kind in "biu" and all(abs(f) < 1e38 for f in fills)
@@ -116,19 +116,26 @@ class PlanePasses(Planner):
         rows = line(problem.rows, block.rows)
         strip = cells = (block.columns - 1) * problem.columns.stride + problem.columns.span
         if self.has_strips:
-            runs = max(2, L2_BYTES // 2 // (self.levels * rows.cells * RUN_BYTES))
+            runs = max(2, STRIP_BYTES // (self.levels * rows.cells * RUN_BYTES))
             strip = min(cells, max(1, runs * RUN_BYTES // pixel_bytes))
         # A tile may read and write a run past the end of a row.
-        pitches = [staging.spread_out(round_up(n * pixel_bytes, LINE_BYTES) + RUN_BYTES) for n in (strip, cells)]
+        pitches = [
+            staging.spread_out(round_up(n * pixel_bytes, LINE_BYTES) + RUN_BYTES)
+            for n in (strip, cells)
+        ]
         plane = max(self.places(sums, block, rows, *pitches)[-1] for sums in self.recipes.values())
         plane = staging.spread_out(plane)
         staged = Axes(block.groups // self.pixel * plane, plane, pitches[0], pixel_bytes)
 
         item, width = self.written.itemsize, (block.columns - 1) * self.dropped + 1
         shape = Axes(block.images, block.groups * block.outputs, block.rows, block.columns)
-        row = round_up(max(width * self.pixel, len(self.style.kept)) * item, 16)
+        row = round_up(
+            max(width * self.pixel * (not self.writes_out), len(self.style.kept)) * item, 16
+        )
         plane = staging.spread_out(block.rows * row)
-        sums = Axes(shape.channels // self.pixel * plane, plane, row, self.pixel * item * self.dropped)
+        sums = Axes(
+            shape.channels // self.pixel * plane, plane, row, self.pixel * item * self.dropped
+        )
         if self.is_interleaved:
             staged, sums = staged._replace(channels=self.size), sums._replace(channels=item)
         return _Scratch(rows, cells, strip, pitches[0], pitches[1], staged, shape, sums)
@@ -150,7 +157,7 @@ class PlanePasses(Planner):
 
     @functools.cached_property
     def loads(self) -> list[tuple[Sum, int, float]]:
-        """The sums of the longest recipe, each with its loads and how many of them are unaligned."""
+        """The longest recipe's sums, each with its loads and how many of them are unaligned."""
         found, step = [], self.problem.columns.dilation * self.pixel * self.size
         for each in max(self.recipes.values(), key=lambda sums: sum(len(s.terms) for s in sums)):
             count = self.structure.nonzeros if self.kinds == {PLAIN} else len(each.terms)
@@ -319,7 +326,9 @@ class _TableFiller:
         self._lists = {}
         for kind, each in lists.items():
             # A count's entry sorts before its list, and has the weight ONE.
-            numbered = [(n, *tap) for n, taps in enumerate(each) for tap in [(0, recipes.ONE), *taps]]
+            numbered = [
+                (n, *tap) for n, taps in enumerate(each) for tap in [(0, recipes.ONE), *taps]
+            ]
             starts = np.cumsum([0, *(len(taps) + 1 for taps in each[:-1])])
             self._lists[kind] = *np.array(numbered).T, starts
         self.entries = 1 + max(len(each[0]) for each in self._lists.values())

@@ -102,7 +102,9 @@ class Planner(ABC):
         )
         counts.calls += down * across * min(step, self.problem.columns.taps)
 
-    def count_finishing(self, counts: Counts, shape: Axes, sums: Axes | None, size: int = 0) -> None:
+    def count_finishing(
+        self, counts: Counts, shape: Axes, sums: Axes | None, size: int = 0
+    ) -> None:
         """Count the activation, and the copy to out unless the sums are made there."""
         out, activation = self.problem.out, self.problem.options.activation
         if activation in ("relu", "leaky_relu"):

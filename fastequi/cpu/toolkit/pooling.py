@@ -2,7 +2,10 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from ...kernels.cpu.engine.copy import LONGEST_STEP
 from ...kernels.cpu.engine.records import Tables
@@ -10,17 +13,37 @@ from ...kernels.cpu.engine.target import LINE_BYTES
 from ...kernels.cpu.toolkit import pool
 from ...kernels.cpu.toolkit.channelwise import fold_lanes
 from ...kernels.rules.axes import Axes
+from ...kernels.rules.structure import BOX_CHAIN
 from ...problem.arrays import View
 from ...problem.dtypes import format_of
 from ...problem.geometry import Slide, ceil_div, round_up
+from ...program import toolkit
 from ...program.steps import Step
-from ..costs import Counts
+from ..conv import analysis
+from ..convolution import Convolutions
+from ..costs import PRICES, Counts
 from ..engine import jobs, staging
 from ..engine.footprints import count_pass
 from .blocks import channel_blocks
 
 
-def windows(step: Step, available: int) -> jobs.Planned:
+def average(step: Step, available: int) -> jobs.Planned:
+    """Up to BOX_CHAIN cells a side, a box filter's passes add in the order of a window's fold."""
+    problem, sides = step.problem, [slide.taps for slide in step.problem.slides]
+    must = toolkit.must_sum_as_box(problem)
+    if not (must or (max(sides) <= BOX_CHAIN and analysis.may_have_structure(problem))):
+        return windows(step, available)
+    found = analysis.find(problem, np.ones(sides, problem.types.precision))
+    assert found is not None
+    as_box = Convolutions([toolkit.as_box(step, found.structure)], available)
+    if must:
+        return as_box.launches()
+    (folding,) = windows(step, available)
+    is_quicker = as_box.cycles < folding.work.blocking.cycles - PRICES.launches
+    return as_box.launches() if is_quicker else [folding]
+
+
+def windows(step: Step, available: int) -> Iterator[jobs.Launch]:
     problem, tables = step.problem, Tables()
     x, out, types, (rows, columns) = problem.x, problem.out, problem.types, problem.slides
     work, parts, interleaved = types.precision, 1 + types.is_complex, x.is_interleaved

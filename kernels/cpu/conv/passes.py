@@ -139,7 +139,9 @@ class _Plane:
             weight = broadcast(tap + 8, self.element, start.lanes)
             for row, total in zip(rows, sums, strict=True):
                 x = load(row + shift, self.element, start.lanes)
-                total.value = fma(x, weight, total.value) if x.is_float else x * weight + total.value
+                total.value = (
+                    fma(x, weight, total.value) if x.is_float else x * weight + total.value
+                )
         return [total.value for total in sums]
 
     def into_scratch(self, step: Any, top: Value, rows: Value, width: Value, left: Value) -> None:
@@ -158,11 +160,15 @@ class _Plane:
         scale, bias = (load(self.table + 8 * field, ending) for field in range(len(Ending._fields)))
         start = self.zero() if bias.is_float else self.zero().like(bias)
         for first in loop(0, width, len(kept)):
-            at = minimum(first, maximum(width - len(kept), 0))  # the last run overlaps its neighbour
+            at = minimum(
+                first, maximum(width - len(kept), 0)
+            )  # the last run overlaps its neighbour
             sums = self.tile(step, sources, at * style.stride, start)
             sums = [shuffle(each, each, kept) for each in sums]
             if bias.is_float:
-                sums = [fma(convert(each, style.work, style.writes[0]), scale, bias) for each in sums]
+                sums = [
+                    fma(convert(each, style.work, style.writes[0]), scale, bias) for each in sums
+                ]
             results = [Cell(each) for each in sums]
             with when(divisor > 1 if bias.is_float else scale > 0):
                 for result in results:
