@@ -14,9 +14,9 @@ def _describe(call, device):
     """Two convolutions with a max pool between them."""
     (x,), (first, bias, second) = call.inputs, call.weights
     options = parse_options(padding=1, device=device).arguments().values()
-    before = convolution(Call((x,), (first, bias)), None, *options)
+    before = convolution(Call((x,), (first, bias)), *options)
     pool = toolkit.pool(Call((before.result,)), "max", 2, None, None, None, 0, "NCHW", device)
-    after = convolution(Call((pool.result,), (second,), call.out), None, *options)
+    after = convolution(Call((pool.result,), (second,), call.out), *options)
     x, first, bias, second, out = call.operands(after.result)
     sums, peaks = (Operand(Temporary(*part.result[:2])) for part in (before, pool))
     operands = (x, first, bias, sums), (sums, peaks), (peaks, second, out)

@@ -10,6 +10,7 @@ import numpy as np
 
 import fastequi as fe
 
+from ..api.pooling import binomial_kernel
 from ..kernels.ir import storage
 from ..kernels.rules.activations import ACTIVATIONS
 from ..problem.arrays import Array
@@ -44,19 +45,32 @@ def _inputs(dtype: DType, channels: int) -> Iterator[tuple[Array, str]]:
     yield np.ones((2, 32, 32, channels), dtype), "NHWC"
 
 
+def _unstructured(shape: tuple[int, ...]) -> Array:
+    return np.random.default_rng(0).random(shape, np.float32)
+
+
 def _calls(kind: str, dtype: DType) -> Iterator[tuple[Array, Array, dict[str, Any]]]:
     """x, the weight and the options."""
     for shape, options in _KINDS[kind]:
         channels = shape[1] * options.get("groups", 1) if len(shape) == 4 else _CHANNELS
         for x, layout in _inputs(dtype, channels):
             if not (dtype.kind == "c" and "activation" in options):
-                yield x, np.ones(shape, np.float32), options | {"layout": layout}
+                yield x, _unstructured(shape), options | {"layout": layout}
 
 
 def _convolve(kind: str, dtype: DType) -> None:
     for x, weight, options in _calls(kind, dtype):
         for exact, result in itertools.product((True, False), (None, dtype)):
             fe.conv2d(x, weight, exact=exact, dtype=result, **options)
+
+
+def _filter(dtype: DType) -> None:
+    """With kernels that have a structure. Their machine code depends on types, not on sizes."""
+    sobel, box = np.outer([1, 2, 1], [-1, 0, 1]), np.full((9, 9), 1 / 81)
+    kernels = sobel, binomial_kernel((3, 3)), binomial_kernel((5, 5)), box, box * np.hanning(9)
+    for (x, layout), kernel in itertools.product(_inputs(dtype, _CHANNELS), kernels):
+        for result, stride in itertools.product((None, dtype), (1, 2)):
+            fe.conv2d(x, kernel, stride=stride, layout=layout, dtype=result)
 
 
 def _differentiate(kind: str, dtype: DType) -> None:
@@ -75,6 +89,7 @@ def _pool(dtype: DType) -> None:
             whole(x, layout=layout)
             for size, stride in itertools.product((2, 3), (1, 2)):
                 local(x, size, stride, layout=layout)
+            local(x, 9, 1, layout=layout)
         fe.blur_pool2d(x, layout=layout)
 
 
@@ -85,7 +100,8 @@ def _move(dtype: DType) -> None:
 
 
 PARTS: dict[str, dict[str, Callable[[DType], None]]] = {
-    "conv2d": {kind: functools.partial(_convolve, kind) for kind in _KINDS},
+    "conv2d": {kind: functools.partial(_convolve, kind) for kind in _KINDS}
+    | {"structured filters": _filter},
     "gradients": {f"gradients of {k}": functools.partial(_differentiate, k) for k in _TRAINED},
     "toolkit": {"pools": _pool, "shifts and sampling": _move},
 }

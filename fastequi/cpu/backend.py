@@ -44,7 +44,7 @@ class CpuExecutable(Executable):
         self._available = available
         super().__init__(program)
         launchers = [self._compile(each) for each in self.launches]
-        runs, self.jobs = zip(*launchers, strict=True) if launchers else ((), ())
+        runs, self.jobs = [each.run for each in launchers], [each.job for each in launchers]
         if len(runs) == 1 and not self.temporaries:
             self._run_prepared = runs[0]
         else:
@@ -109,7 +109,7 @@ class CpuExecutable(Executable):
         }
 
 
-def _run_all(runs: Buffers, temporaries: list[Temporary], buffers: Buffers) -> None:
+def _run_all(runs: list[Any], temporaries: list[Temporary], buffers: Buffers) -> None:
     for temporary in temporaries:
         buffers += (np.empty(temporary.shape, temporary.dtype),)
     for run in runs:

@@ -91,7 +91,7 @@ def _chain(start: Value, count: int, term: _Term, weight: Callable[[Value], Oper
 def _box(zero: Value, cells: int, term: _Term, cell_weight: Operand) -> Value:
     def pieces(start: Value, first: Operand, count: int, level: int) -> Value:
         def piece(index: Value) -> Value:
-            at = index * BOX_RADIX**level + first
+            at: Value = index * BOX_RADIX**level + first
             return pieces(zero, at, BOX_RADIX, level - 1) if level else term(at)
 
         return _chain(start, count, piece, lambda _: 1 if level else cell_weight)
@@ -109,14 +109,14 @@ def _symmetric(
     def column_sum(v: Value) -> Value:
         def folded(u: Value) -> Value:
             upper = fma(read(u, v), channel[structure.CELL], zero)
-            both = fma(read(rows - 1 - u, v), channel[structure.MIRRORED_CELL], upper)
+            both = fma(read(constant(rows - 1) - u, v), channel[structure.MIRRORED_CELL], upper)
             return select(u < rows - 1 - u, both, upper)
 
         left = minimum(v, columns - 1 - v)
         return _chain(zero, (rows + 1) // 2, folded, lambda u: channel.weight(u, left))
 
     sign = channel[structure.MIRRORED_COLUMN]
-    return _chain(zero, columns, column_sum, lambda v: select(2 * v < columns, 1, sign))
+    return _chain(zero, columns, column_sum, lambda v: select(v * 2 < columns, 1, sign))
 
 
 @traced_kernel(StructuredArguments)

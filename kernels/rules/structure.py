@@ -100,7 +100,7 @@ def _column_divisor(k: _Kernel) -> Value:
 
     Without the column's common divisor, the factor across would be a fraction that no float holds.
     """
-    unit = _power_of_two(k.pivot) / (k.end_of_integers / 2)
+    unit = _power_of_two(k.pivot) * float(k.limits.eps)
     divisor, total = Cell(constant(0)), Cell(unit.like(0))
     for u in loop(0, k.rows):
         units = abs(k.read(u, k.column) / unit)

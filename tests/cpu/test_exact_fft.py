@@ -56,9 +56,9 @@ def _bell(width):
 
 KERNELS = {
     "noise": lambda rng: noise(rng, (21, 27)),
-    "narrow bell": lambda rng: _bell(1.0),
+    "narrow bell": lambda rng: _bell(1.0) * rng.uniform(1, 1.01, _bell(1.0).shape),
     "cancelling": lambda rng: _bell(3) / _bell(3).sum() - _bell(4) / _bell(4).sum(),
-    "alternating": lambda rng: np.outer(np.ones(21), (-1) ** np.arange(38)),
+    "alternating": lambda rng: rng.integers(1, 3, (21, 19)).repeat(2, 1) * (-1) ** np.arange(38),
     "shift": lambda rng: np.pad([[1.0]], ((3, 17), (20, 6))),
     "infinite": lambda rng: np.pad([[np.inf]], ((3, 17), (20, 6)), constant_values=1),
 }

@@ -75,15 +75,20 @@ LONG_CALLS = {
     "channels": lambda: fastequi.conv2d(
         np.broadcast_to(ones(1), (64, 4096, 64, 64)), ones(64, 4096, 3, 3)
     ),
-    "large kernel": lambda: fastequi.conv2d(ones(1500, 1500, dtype="f8"), ones(701, 701)),
-    "FFT": lambda: fastequi.conv2d(speckled(), ones(701, 701)),
+    "large kernel": lambda: fastequi.conv2d(ones(2200, 2200), np.tri(701), dilation=2),
+    "passes": lambda: fastequi.conv2d(
+        np.broadcast_to(ones(1), (40_000, 9000)),
+        np.outer(np.arange(5000), [1, 2, 3]),
+        stride=(1, 9),
+    ),
+    "FFT": lambda: fastequi.conv2d(speckled(), np.tri(701)),
     "transposed": lambda: fastequi.conv_transpose2d(
         ones(1, 1, 1000, 1000, dtype="f8"), ones(1, 1, 501, 501), stride=2
     ),
     "weight's gradient": lambda: fastequi.conv2d_weight_grad(
         ones(1, 1, 1500, 1500, dtype="f8"), (1, 1, 501, 501), ones(1, 1, 1000, 1000, dtype="f8")
     ),
-    "pooling": lambda: fastequi.avg_pool2d(ones(1, 2_000_000), (1, 100_000), 1),
+    "pooling": lambda: fastequi.avg_pool2d(ones(1, 2_000_000, dtype="c8"), (1, 100_000), 1),
     "tall windows": lambda: fastequi.max_pool2d(ones(60_000, 256), (30_000, 1), 1),
     "one plane": lambda: fastequi.global_max_pool2d(np.broadcast_to(ones(4096), (10**7, 4096))),
 }

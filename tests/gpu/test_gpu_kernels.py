@@ -162,7 +162,7 @@ def test_warps_use_whole_sectors_and_all_banks(algorithm, fake, rng, x, weight, 
     figures = []
 
     def observe(kernel, log):
-        if kernel.body.__name__ != "pack":
+        if kernel.body.__name__ not in ("pack", "describe"):
             banks = (bank_passes(log, kind) for kind in (SHARED_READ, SHARED_WRITE))
             figures.append([*banks, sector_use(log, READ), sector_use(log, WRITE)])
             fake.observer = None

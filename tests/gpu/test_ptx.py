@@ -59,8 +59,11 @@ def test_convolution(fake, monkeypatch, name, capability):
     monkeypatch.setattr(driver.gpu(0), "_functions", {})
     monkeypatch.setattr(fake, "_run", lambda *launch: None, raising=False)
     fe.Conv2d(np.ones(weight, "f4"), 1.0, device="cuda", **options).plan(x, dtype)
-    convolve, pack = driver.gpu(0)._functions
+    convolve, *structured, pack = driver.gpu(0)._functions
     check_compiles(convolve, capability, name in USES_FLOAT64)
+    assert len(structured) == 2 * (name in ("depthwise", "photo", "large"))
+    for kernel in structured:
+        check_compiles(kernel, capability, name in USES_FLOAT64)
     if name in ("complex", "large"):
         check_compiles(pack, capability, True)
 

@@ -33,7 +33,7 @@ from ..engine import jobs
 _FINEST_GRID = 2.0**15
 _FLOAT32_INTEGERS = 2**24
 _MOST_COMPARED = 4096  # values; looking for zeros in a larger weight would slow learned layers
-_SUM_TYPES = np.dtype(np.int16), np.dtype(np.uint16), FLOAT32
+_SUM_TYPES: tuple[DType, ...] = np.dtype(np.int16), np.dtype(np.uint16), FLOAT32
 
 
 class Findings(NamedTuple):

@@ -97,7 +97,7 @@ class Pass(NamedTuple):
 class Recipe(NamedTuple):
     passes: Address
     strip_passes: int
-    count: int  # 0 if the channel is left to another job
+    pass_count: int  # 0 if the channel is left to another job
 
 
 class Passes(NamedTuple):
@@ -239,15 +239,15 @@ def passes(task: Any, style: Style) -> None:
         result = results + image * strides.images + channel * strides.channels
         for top in loop(0, select(left + strip < cells, 0, block.rows), BAND):
             checkpoint(task.watch)
-            for index in loop(recipe.strip_passes, recipe.count - 1):
+            for index in loop(recipe.strip_passes, recipe.pass_count - 1):
                 step = load_record(recipe.passes, Pass, index)
                 plane.into_scratch(step, top, block.rows, cells * job.pixel, constant(0))
-            last = load_record(recipe.passes, Pass, recipe.count - 1)
+            last = load_record(recipe.passes, Pass, recipe.pass_count - 1)
             sources = _band(scratch, last.source, top, block.rows)
             targets = _band(result, Rows(strides.rows, strides.rows), top, block.rows)
             plane.into_result(last, sources, targets, width, job.divisor)
 
-    with when(recipe_of(0)[0].count > 0):
+    with when(recipe_of(0)[0].pass_count > 0):
         memo = task.scratch - MEMO_BYTES
         with when(job.clear.differs(0) & load_record(memo, int).equals(0)):
             store_record(memo, 1)
