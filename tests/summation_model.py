@@ -18,28 +18,44 @@ _FMA = {
 def modelled_conv2d(padded, weight, bias, stride=1, dilation=1):
     """Of a padded NCHW array and a 4-D weight of the same real type."""
     outputs, inputs, height, width = weight.shape
-    is_large = height * width > 256 and min(height, width) >= 8
-    groups, result_type = padded.shape[1] // inputs, padded.dtype
+    groups, result_type, area = padded.shape[1] // inputs, padded.dtype, height * width
+    is_broad = area > 256 and min(height, width) >= 8
+    is_large = is_broad or area > 384
+    is_compensated = area > 384 if result_type == "f8" else area > 16384 or height > 2048
     sum_type = np.dtype("f8") if is_large else result_type
     span = dilation * (height - 1) + 1, dilation * (width - 1) + 1
     windows = np.lib.stride_tricks.sliding_window_view(padded.astype(sum_type), span, (2, 3))
     windows = windows[:, :, ::stride, ::stride, ::dilation, ::dilation]
     first_input = np.arange(outputs) // (outputs // groups) * inputs
     weight = weight.astype(sum_type)
-    if height * width <= 256:
+    if is_compensated:
+        most_channels, most_columns = inputs, width
+    elif area <= 256:
         most_channels, most_columns = max(1, 128 // (height * width)), width
     else:
-        most_channels, most_columns = 1, 1 if is_large else max(1, 128 // height)
+        most_channels, most_columns = 1, 1 if is_broad else max(1, 128 // height)
 
     total = sum_type.type(0)
     for channels in _runs(inputs, most_channels):
         for columns in _runs(width, most_columns):
-            partial = sum_type.type(0)
+            partial = low = sum_type.type(0)
             for c, v, u in ((c, v, u) for c in channels for v in columns for u in range(height)):
                 taps = windows[..., u, v][:, first_input + c]
-                partial = _FMA[sum_type](taps, weight[:, c, u, v, None, None], partial)
+                factors = taps, weight[:, c, u, v, None, None]
+                if is_compensated:
+                    partial, low = _compensated(*factors, partial, low)
+                else:
+                    partial = _FMA[sum_type](*factors, partial)
             total = total + partial
     return (total + bias[:, None, None].astype(sum_type)).astype(result_type)
+
+
+def _compensated(x, w, high, low):
+    s = high + x * w
+    z = s - high
+    low = low + ((high - (s - z)) + _FMA[np.dtype("f8")](x, w, -z))
+    low = np.where(np.isnan(low), 0, low)
+    return s + low, low - ((s + low) - s)
 
 
 def _runs(count, length):

@@ -6,7 +6,6 @@ from ..kernels.cuda import gemm
 from ..kernels.cuda.block import SHARED_BYTES, VECTOR_BYTES, WARP, Kernel
 from ..kernels.cuda.gemm import THREAD_PIXELS, GemmShape
 from ..kernels.cuda.sums import TapBox, TapStages
-from ..kernels.rules import summation
 from ..problem.geometry import ceil_div
 from .convolution import GpuProposal, PricedTile
 from .costs import Demand, sector_bytes
@@ -22,7 +21,7 @@ class ImplicitGemm(GpuProposal):
 
     def box(self, most: int) -> TapBox:
         """The box of at most `most` taps that wastes least. It divides every partial sum."""
-        whole, partial = self.taps, summation.partial_sum(self.taps.rows, self.taps.columns)
+        whole, partial = self.taps, self.problem.partial
 
         def size(total: int, part: int, unit: int) -> int:
             sizes = range(1, min(part, total, most // unit) + 1)
@@ -41,9 +40,10 @@ class ImplicitGemm(GpuProposal):
         images, _, rows, columns = problem.out.shape
         for pixels in (128, 64):
             for outputs in (8, 4, 2) if size == 4 else (4, 2):
-                tile = GemmShape(pixels, outputs, TapStages(self.taps, TapBox(1, 1, 1)))
+                stages = TapStages(self.taps, TapBox(1, 1, 1), problem.is_compensated)
+                tile = GemmShape(pixels, outputs, stages)
                 most = min(_STAGE_BYTES // size, SHARED_BYTES // (tile.shared_cells * size))
-                tile = tile._replace(stages=TapStages(self.taps, self.box(most)))
+                tile = tile._replace(stages=stages._replace(box=self.box(most)))
                 blocks = ceil_div(images * rows * columns, pixels) * problem.groups
                 blocks *= ceil_div(problem.outputs, tile.outputs)
                 yield self.priced(tile, blocks, self.demand(tile))
@@ -61,9 +61,12 @@ class ImplicitGemm(GpuProposal):
         written = sector_bytes(gemm.PIXEL_LANES, out.columns, size) * tile.pixels / gemm.PIXEL_LANES
         return Demand(
             tile.pixels,
-            min(255, (sums * (1 + stages.has_partials) + 3 * stages.box.count) * words + 72),
+            min(255, (sums * stages.values_per_sum + 3 * stages.box.count) * words + 72),
             tile.shared_cells * size,
-            taps * (sums * words + loads + _GATHER) + steps * _STAGE_SETUP + sums * _FINISH + 400,
+            taps * (sums * words * stages.instructions_per_tap + loads + _GATHER)
+            + steps * _STAGE_SETUP
+            + sums * _FINISH
+            + 400,
             taps * (2 * loads + lines + words),
             read + (taps * size + written) * tile.outputs,
             2,

@@ -45,7 +45,8 @@ class HaloTile(GpuProposal):
             yield self.priced(tile, blocks * ceil_div(columns, seats.columns), self.demand(tile))
 
     def shapes(self) -> Iterator[HaloShape]:
-        problem, stages = self.problem, TapStages(self.taps, self.taps)
+        problem = self.problem
+        stages = TapStages(self.taps, self.taps, problem.is_compensated)
         height, width = problem.out.shape[2:]
         interleaved = problem.x.is_interleaved, problem.out.is_interleaved
         for outputs in _powers(problem.outputs, 8)[-2:]:
@@ -68,14 +69,15 @@ class HaloTile(GpuProposal):
     def staged(self, tile: HaloShape) -> HaloShape | None:
         """The tile with the largest box that fits shared memory."""
         whole = self.taps
-        tallest = _MOST_UNROLLED // (tile.thread_rows * tile.thread_outputs)
+        sums = tile.thread_rows * tile.thread_outputs
+        tallest = _MOST_UNROLLED // (sums * tile.stages.instructions_per_tap)
         channels = _halvings(whole.channels, max(8, 64 // (whole.columns * whole.rows)))
         for box in itertools.chain(
             (whole._replace(channels=n) for n in channels),
             (TapBox(1, n, whole.rows) for n in _halvings(whole.columns, whole.columns // 2)),
             (TapBox(1, 1, n) for n in _halvings(whole.rows, min(tallest, whole.rows // 2))),
         ):
-            tile = tile._replace(stages=TapStages(whole, box))
+            tile = tile._replace(stages=tile.stages._replace(box=box))
             if (
                 box.rows <= tallest
                 and halo.most_shared_bytes(self.style, tile, self.size) <= SHARED_BYTES
@@ -120,12 +122,12 @@ class HaloTile(GpuProposal):
         weights = problem.taps * seats.groups * channels * size
         in_warp = seats.teams * seats.groups if tile.writes_interleaved else 1
         turns = words * (2 if problem.columns.stride % 2 == 0 and in_warp < WARP // 2 else 1)
-        held = sums * (1 + stages.has_partials) + tile.thread_rows + 2 * tile.thread_outputs
+        held = sums * stages.values_per_sum + tile.thread_rows + 2 * tile.thread_outputs
         return Demand(
             tile.threads,
             min(255, (held + 12) * words + 40),
             layout.cells * size,
-            problem.taps * sums * words
+            problem.taps * sums * words * stages.instructions_per_tap
             + x_loads
             + weight_loads
             + copies * _COPY

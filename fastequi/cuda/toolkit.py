@@ -57,7 +57,9 @@ def windows(step: Step, gpu: Gpu) -> Planned:
         interleaved=problem.out.is_interleaved,
         row_stride=problem.rows.stride,
         column_stride=problem.columns.stride,
-        shape=filter_of(problem.inputs, problem.rows.taps, problem.columns.taps),
+        shape=filter_of(
+            problem.inputs, problem.rows.taps, problem.columns.taps, problem.is_compensated
+        ),
     )
 
     def launch(work: StreamWork, x: int, *operands: Any) -> None:

@@ -54,10 +54,24 @@ class Problem:
         """Terms in the sum for one real output."""
         return self.inputs * self.area
 
+    @property
+    def _kernel_sides(self) -> tuple[int, int]:
+        return self.area // self.columns.taps, self.columns.taps
+
     @functools.cached_property
     def sum_type(self) -> DType:
-        is_large = summation.is_large(self.area // self.columns.taps, self.columns.taps)
-        return dtypes.FLOAT64 if is_large else self.types.precision
+        """Only an exact result pays for a long, thin kernel's wider sum."""
+        is_wide = summation.is_large if self.options.exact else summation.is_broad
+        return dtypes.FLOAT64 if is_wide(*self._kernel_sides) else self.types.precision
+
+    @functools.cached_property
+    def is_compensated(self) -> bool:
+        size = self.types.precision.itemsize
+        return self.options.exact and summation.is_compensated(*self._kernel_sides, size)
+
+    @functools.cached_property
+    def partial(self) -> summation.Partial:
+        return summation.partial_sum(self.inputs, *self._kernel_sides, self.is_compensated)
 
     @property
     def converts_x(self) -> bool:

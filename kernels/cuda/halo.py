@@ -258,9 +258,12 @@ class _Block:
 
     def slide(self, start: TapBox, sums: Sums) -> None:
         tile, index = self.tile, self.images.index
-        whole, box, extent = *tile.stages, tile.stages.extent(start)
+        whole, box, extent = tile.stages.whole, tile.stages.box, tile.stages.extent(start)
         size = box.columns * box.rows * tile.thread_rows * tile.thread_outputs
-        unrolls = box.columns == whole.columns and size <= _MOST_UNROLLED
+        unrolls = (
+            box.columns == whole.columns
+            and size * tile.stages.instructions_per_tap <= _MOST_UNROLLED
+        )
         for channel in repeat(extent.channels):
             for column in map(narrow, range(box.columns)) if unrolls else repeat(extent.columns):
                 for depth in {box.rows, whole.rows % box.rows} - {0}:

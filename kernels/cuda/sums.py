@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from ..ir.layout import Address
-from ..ir.trace import Cell, Operand, Value, constant, fma, minimum, size_of, when
+from ..ir.trace import Cell, Operand, Value, constant, minimum, size_of, when
 from ..rules import summation
 from .block import displaced, resized, split
 from .images import Frame
 from .pack import Matrix
+
+COMPENSATED_INSTRUCTIONS = 13  # in a step of a compensated chain
 
 
 class ConvolutionArguments(NamedTuple):
@@ -43,19 +45,32 @@ class TapStages(NamedTuple):
 
     whole: TapBox
     box: TapBox
+    is_compensated: bool
 
     @property
     def steps(self) -> TapBox:
-        return TapBox(*(-(-total // size) for total, size in zip(*self, strict=True)))
+        return TapBox(
+            *(-(-total // size) for total, size in zip(self.whole, self.box, strict=True))
+        )
 
     @property
     def partial(self) -> summation.Partial:
-        return summation.partial_sum(self.whole.rows, self.whole.columns)
+        channels, columns, rows = self.whole
+        return summation.partial_sum(channels, rows, columns, self.is_compensated)
 
     @property
     def has_partials(self) -> bool:
         partial = self.partial
         return bool(partial.channels < self.whole.channels or partial.columns < self.whole.columns)
+
+    @property
+    def values_per_sum(self) -> int:
+        """Registers of the sum's type that each output holds."""
+        return 1 + (self.has_partials or self.is_compensated)
+
+    @property
+    def instructions_per_tap(self) -> int:
+        return COMPENSATED_INSTRUCTIONS if self.is_compensated else 1
 
     def start(self, stage: Value) -> TapBox:
         digits = split(stage, *self.steps[::-1])[2::-1]
@@ -63,7 +78,7 @@ class TapStages(NamedTuple):
 
     def extent(self, start: TapBox) -> TapBox:
         """The box's size, less what is past the end. Sizes that never vary are Python's ints."""
-        axes = zip(start, *self, strict=True)
+        axes = zip(start, self.whole, self.box, strict=True)
         return TapBox(
             *(minimum(total - at, size) if total % size else size for at, total, size in axes)
         )
@@ -84,14 +99,13 @@ class Sums:
     """A thread's outputs in registers: the chain of each one's partial sum, and its total."""
 
     def __init__(self, pixels: int, outputs: int, real: ir.Type, stages: TapStages) -> None:
-        self._zero, self._stages = constant(0, real), stages
+        zero, self._stages = constant(0, real), stages
         cells = [(pixel, output) for pixel in range(pixels) for output in range(outputs)]
-        self._chains = {cell: Cell(self._zero) for cell in cells}
-        self._totals = {cell: Cell(self._zero) for cell in cells if stages.has_partials}
+        self._chains = {cell: summation.Chain(zero, stages.is_compensated) for cell in cells}
+        self._totals = {cell: Cell(zero) for cell in cells if stages.has_partials}
 
     def add(self, pixel: int, output: int, x: Value, weight: Value) -> None:
-        chain = self._chains[pixel, output]
-        chain.value = fma(x, weight, chain.value)
+        self._chains[pixel, output].add(x, weight)
 
     def reach(self, end: TapBox) -> None:
         """Start new chains if a partial sum ends just before `end`."""
@@ -99,7 +113,7 @@ class Sums:
             with when(self._stages.ends_partial(end)):
                 for cell, total in self._totals.items():
                     total.value += self._chains[cell].value
-                    self._chains[cell].value = self._zero
+                    self._chains[cell].restart()
 
     def result(self, pixel: int, output: int, bias: Value) -> Value:
         total = self._chains[pixel, output].value

@@ -2,66 +2,18 @@
 
 import numpy as np
 import pytest
+from hard_data import IMAGES, KERNELS, bell, stars
 from support import assert_same, noise
 
 from fastequi import Conv2d, conv2d, reference
-from fastequi.cpu.conv import transforms
+from fastequi.cpu.conv import algorithms, fft
+from fastequi.cpu.fft import tiling, transforms
+from fastequi.kernels.cpu.engine import target
+from fastequi.kernels.cpu.engine.compiler import traced_routine
+from fastequi.kernels.cpu.fft.block import Arrays
+from fastequi.kernels.cpu.fft.settle import Estimates
 
-SIZE = 150, 210
-
-
-def _stars(rng, density):
-    return np.where(rng.random(SIZE) < density, rng.pareto(1, SIZE), 0)
-
-
-def _with(value, where):
-    def image(rng):
-        x = noise(rng, SIZE)
-        x[where] = value
-        return x
-
-    return image
-
-
-def _sparse_and_not_finite(rng):
-    x = _stars(rng, 0.002)
-    x[40, 50], x[45, 60], x[100, 150] = np.inf, -np.inf, np.nan
-    return x
-
-
-IMAGES = {
-    "noise": lambda rng: noise(rng, SIZE),
-    "photo": lambda rng: rng.integers(0, 256, SIZE),
-    "flat": lambda rng: np.full(SIZE, 0.7),
-    "zeros": lambda rng: np.zeros(SIZE),
-    "30 orders": lambda rng: noise(rng, SIZE) * 10 ** rng.uniform(-15, 15, SIZE),
-    "30 orders, sorted": lambda rng: noise(rng, SIZE) * np.logspace(-15, 15, SIZE[1]),
-    "subnormal": lambda rng: noise(rng, SIZE) * 1e-42,
-    "overflowing": lambda rng: rng.uniform(-1, 1, SIZE) * 3e37,
-    "few stars": lambda rng: _stars(rng, 0.0005),
-    "many stars": lambda rng: _stars(rng, 0.02),
-    "half empty": _with(0, np.s_[:, 100:]),
-    "hot pixel": _with(1e30, (70, 70)),
-    "NaN": _with(np.nan, (70, 70)),
-    "NaN region": _with(np.nan, np.s_[20:90, :80]),
-    "infinities": _with([np.inf, -np.inf], ([70, 75], [70, 80])),
-    "sparse and not finite": _sparse_and_not_finite,
-}
-
-
-def _bell(width):
-    rows, columns = np.ogrid[-10:11, -13:14]
-    return np.exp(-(rows**2 + columns**2) / (2 * width**2))
-
-
-KERNELS = {
-    "noise": lambda rng: noise(rng, (21, 27)),
-    "narrow bell": lambda rng: _bell(1.0) * rng.uniform(1, 1.01, _bell(1.0).shape),
-    "cancelling": lambda rng: _bell(3) / _bell(3).sum() - _bell(4) / _bell(4).sum(),
-    "alternating": lambda rng: rng.integers(1, 3, (21, 19)).repeat(2, 1) * (-1) ** np.arange(38),
-    "shift": lambda rng: np.pad([[1.0]], ((3, 17), (20, 6))),
-    "infinite": lambda rng: np.pad([[np.inf]], ((3, 17), (20, 6)), constant_values=1),
-}
+SIZE = 90, 130
 
 
 def _check(each_algorithm, x, weight, bias=None, **options):
@@ -72,52 +24,140 @@ def _check(each_algorithm, x, weight, bias=None, **options):
         assert_same(by_fft, direct)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("image", IMAGES)
-def test_hostile_data(each_algorithm, rng, image, kernel):
-    x, weight = IMAGES[image](rng).astype(np.float32), KERNELS[kernel](rng)
-    _check(each_algorithm, x, weight, padding_mode="reflect")
-    x = np.stack([x, np.roll(x, 9, 0)])
-    _check(
-        each_algorithm, x, np.stack([weight, weight[::-1]])[None], 1e-3, stride=(1, 2), padding=5
-    )
+def test_hostile_data(each_algorithm, rng, image, dtype):
+    x = IMAGES[image](rng, SIZE, np.finfo(dtype)).astype(dtype)
+    for kernel in KERNELS.values():
+        weight = kernel(rng, (21, 27))
+        _check(each_algorithm, x, weight, padding_mode="reflect")
+        pair, weights = np.stack([x, np.roll(x, 9, 0)]), np.stack([weight, weight[::-1]])
+        weights = np.stack([weights, -weights[::-1]])
+        _check(each_algorithm, pair, weights, [1e-3, 0], stride=(3, 2), padding=5)
 
 
-@pytest.mark.parametrize("side", [size for size in transforms.SIZES if 32 <= size <= 640])
-def test_every_transform_length(each_algorithm, rng, side):
-    x, weight = noise(rng, (side, 40)), noise(rng, (side - 3, 21))
-    _check(each_algorithm, x, weight)
-    _check(each_algorithm, x.T, weight.T)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", [(1, 401), (401, 1), (3, 140), (140, 3), (2049, 1)], ids=str)
+def test_hostile_data_under_thin_kernels(each_algorithm, rng, shape, dtype):
+    size = [11 if taps < 8 else taps + 400 for taps in shape]
+    for image in IMAGES.values():
+        x = image(rng, size, np.finfo(dtype)).astype(dtype)
+        for kernel in ("narrow bell", "cancelling"):
+            weight = KERNELS[kernel](rng, shape)
+            # With two input channels, the weight's structure does not count.
+            _check(each_algorithm, np.stack([x, x[::-1]]), np.stack([weight, weight])[None])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 2), (2, 2), ((2, 3), (3, 2)), (7, 1), (4, 6)])
+def test_strides_and_dilation(each_algorithm, rng, stride, dilation, dtype):
+    for image in ("noise", "discs", "NaN"):
+        x, weight = IMAGES[image](rng, (131, 200), None).astype(dtype), noise(rng, (20, 21))
+        options = {"stride": stride, "dilation": dilation}
+        _check(each_algorithm, x, weight, **options)
+        _check(each_algorithm, x[:5], weight, padding_mode="circular", **options)
+
+
+@pytest.mark.parametrize("odd", transforms.ODD_FACTORS)
+@pytest.mark.parametrize("power", range(7))
+def test_every_transform_length(each_algorithm, monkeypatch, rng, odd, power):
+    x, weight = noise(rng, (40, 45), "f8"), noise(rng, (20, 21))
+    points = odd * target.lanes(8) << power, 128 * target.lanes(8) >> power
+    for shape in (points, points[::-1]):
+        monkeypatch.setattr(tiling, "tiles", lambda *_, shape=shape: [shape])
+        _check(each_algorithm, x, weight)
 
 
 @pytest.mark.parametrize(
     ("dtype", "options"),
-    [("uint8", {"dtype": "uint8"}), ("complex64", {}), ("float32", {"activation": "relu"})],
+    [
+        ("uint8", {"dtype": "uint8"}),
+        ("int32", {}),
+        ("complex64", {}),
+        ("complex128", {}),
+        ("float32", {"activation": "relu"}),
+    ],
 )
 def test_types_and_channels_last(each_algorithm, rng, dtype, options):
     x, weight = (abs(noise(rng, (2, 60, 70, 3))) * 50).astype(dtype), noise(rng, (21, 27)) / 20
     _check(each_algorithm, x, weight, [1, 2, 3], padding="same", layout="NHWC", **options)
 
 
-def test_it_is_the_default_and_equivariant(rng):
-    x, layer = noise(rng, (300, 400)), Conv2d(noise(rng, (45, 45)), padding_mode="circular")
-    assert "algorithm: FFT with a rounding test" in str(layer.plan(x.shape, x.dtype))
-    assert_same(layer(np.roll(x, (17, 101), (0, 1))), np.roll(layer(x), (17, 101), (0, 1)))
-    assert_same(conv2d(x[:47, :50], layer.weight), layer(x)[22:25, 22:28])
+@traced_routine(Arrays)
+def _sum_nothing(arrays):
+    pass
+
+
+@traced_routine(Estimates)
+def _refine_nothing(estimates):
+    pass
+
+
+def _wrong_outputs(monkeypatch, x, weight, *allowed):
+    """How many outputs the FFT gets wrong, if it may settle them only by some methods."""
+    expected = conv2d(x, weight)
+
+    class Hobbled(fft.Fourier):
+        def compile(self):
+            idle = {
+                "sum_in_order": _sum_nothing,
+                "settle_flat": _sum_nothing,
+                "refine": _refine_nothing,
+            }
+            stubs = {name: stub() for name, stub in idle.items() if name not in allowed}
+            return super().compile()._replace(**stubs)
+
+        def prices(self, block):
+            dear = {"scatter": "scattered_input", "windows": "flagging"}
+            prices = {price: 2**40 for name, price in dear.items() if name not in allowed}
+            return super().prices(block)._replace(**prices)
+
+        def depth(self, block):
+            depth = super().depth(block)
+            shallow = depth._replace(slicing=depth.slicing._replace(levels=self.usual_levels))
+            return depth if "more levels" in allowed else shallow
+
+    with monkeypatch.context() as patch:
+        patch.setattr(algorithms, "ALGORITHMS", [Hobbled])
+        return np.count_nonzero(Conv2d(weight)(x) != expected)
+
+
+@pytest.mark.parametrize(
+    ("methods", "image", "kernel", "dtype"),
+    [
+        (["sum_in_order"], "ramp", "cancelling", "f4"),
+        (["sum_in_order"], "ramp", "cancelling", "f8"),
+        (["refine"], "noise", "noise", "f4"),
+        (["refine"], "noise", "noise", "f8"),
+        (["more levels"], "bright patch", "noise", "f4"),
+        (["more levels"], "offset", "cancelling", "f8"),
+        (["scatter"], "few stars", "narrow bell", "f4"),
+        (["scatter"], "many stars", "narrow bell", "f8"),
+        (["scatter"], "stars on noise", "noise", "f4"),
+        (["scatter"], "stars on noise", "noise", "f8"),
+        (["windows"], "half empty", "noise", "f4"),
+        (["windows", "sum_in_order"], "stripes", "odd", "f8"),
+        (["windows", "settle_flat"], "discs", "cancelling noise", "f4"),
+    ],
+    ids=str,
+)
+def test_each_method_settles_its_kind_of_data(monkeypatch, rng, methods, image, kernel, dtype):
+    x = IMAGES[image](rng, (300, 400), np.finfo(dtype)).astype(dtype)
+    weight = KERNELS[kernel](rng, (31, 33))
+    with_them, without = (_wrong_outputs(monkeypatch, x, weight, *some) for some in (methods, []))
+    assert 10 * with_them < without
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("f4", 2**8), ("f8", 2**8), ("f8", 2**25)])
+def test_whole_numbers_need_no_settling(monkeypatch, rng, dtype, largest):
+    """Many of these sums are zero, or halfway between two floats."""
+    x, weight = rng.integers(largest, size=(200, 300)), rng.integers(largest, size=(41, 41))
+    x[:, :100] = 0
+    assert _wrong_outputs(monkeypatch, x.astype(dtype), weight) == 0
 
 
 def test_a_blurred_star_field_has_exact_zeros_and_no_negative_pixel(rng):
-    x, weight = _stars(rng, 0.0005).astype(np.float32), _bell(3)
+    x, weight = stars(rng, (150, 210), 0.0005).astype(np.float32), bell((21, 27), 4)
     y = conv2d(x, weight, padding="same")
     assert y.min() == 0
     assert_same(y == 0, reference.conv2d(x, weight, padding="same") == 0)
-
-
-def test_scratch_does_not_grow_with_the_image(rng):
-    layer = Conv2d(noise(rng, (63, 63)), padding="same")
-    for side in (1_000, 30_000):
-        notes = layer.plan((side, side), np.float32)._executable.notes()
-        threads, scratch = (
-            int(notes[name].split()[0].rstrip(",")) for name in ("threads", "scratch")
-        )
-        assert scratch / threads < 4 << 20

@@ -65,25 +65,30 @@ def ones(*shape, dtype="f4"):
     return np.ones(shape, dtype)
 
 
-def speckled():
-    x = ones(1500, 1500)
-    x[::300, ::300] = np.inf  # which the FFT leaves to the direct sum
-    return x
+def ramp(side):
+    return np.add.outer(np.arange(side), np.arange(side) / 7)
+
+
+def defeating(side):
+    """A kernel whose outputs the FFT leaves to the direct sum."""
+    return np.tri(side) + np.diag([1e200] + [0] * (side - 1))
 
 
 LONG_CALLS = {
     "channels": lambda: fastequi.conv2d(
         np.broadcast_to(ones(1), (64, 4096, 64, 64)), ones(64, 4096, 3, 3)
     ),
-    "large kernel": lambda: fastequi.conv2d(ones(2200, 2200), np.tri(701), dilation=2),
+    "large kernel": lambda: fastequi.conv2d(
+        np.broadcast_to(ones(1), (40_000, 1, 900, 900)), np.tri(301), stride=150
+    ),
     "passes": lambda: fastequi.conv2d(
         np.broadcast_to(ones(1), (40_000, 9000)),
         np.outer(np.arange(5000), [1, 2, 3]),
         stride=(1, 9),
     ),
-    "FFT": lambda: fastequi.conv2d(speckled(), np.tri(701)),
+    "FFT": lambda: fastequi.conv2d(ramp(1500), defeating(701)),
     "transposed": lambda: fastequi.conv_transpose2d(
-        ones(1, 1, 1000, 1000, dtype="f8"), ones(1, 1, 501, 501), stride=2
+        ramp(1000)[None, None], defeating(501)[None, None], stride=2
     ),
     "weight's gradient": lambda: fastequi.conv2d_weight_grad(
         ones(1, 1, 1500, 1500, dtype="f8"), (1, 1, 501, 501), ones(1, 1, 1000, 1000, dtype="f8")
@@ -100,8 +105,8 @@ def test_long_calls_stop(name):
 
 
 def test_nothing_is_written_afterwards_and_later_calls_work(each_launcher, rng):
-    layer, small = Conv2d(noise(rng, (201, 201))), noise(rng, (210, 210), "f8")
-    expected, x = layer(small), ones(2200, 2200, dtype="f8")
+    layer, small = Conv2d(defeating(201)), noise(rng, (210, 210), "f8")
+    expected, x = layer(small), ramp(2200)
     plan, out = layer.plan(x.shape, x.dtype), np.full((2000, 2000), np.nan)
     interrupt(lambda: plan(x, out))
     seen = out.copy()
@@ -112,8 +117,8 @@ def test_nothing_is_written_afterwards_and_later_calls_work(each_launcher, rng):
 
 
 def test_a_handler_that_returns_may_call_the_library(each_launcher, rng):
-    layer, small = Conv2d(noise(rng, (101, 101))), noise(rng, (101, 101), "f8")
-    expected, results, x = layer(small), [], np.tile(small, (16, 16))
+    layer, small = Conv2d(defeating(101)), noise(rng, (101, 101), "f8")
+    expected, results, x = layer(small), [], np.tile(small, (6, 6))
     plan = layer.plan(x.shape, x.dtype)
     out = np.full(plan.out_shape, np.nan)
 

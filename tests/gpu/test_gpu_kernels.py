@@ -78,6 +78,9 @@ def test_modes_against_the_reference(algorithm, rng, rows):
         ((1, 3, 9, 10), (5, 3, 7, 7), "f8"),  # stages of columns
         ((1, 2, 6, 120), (2, 2, 5, 111), "f4"),  # partial sums of columns
         ((1, 1, 27, 29), (2, 1, 23, 25), "f4"),  # a large kernel, summed in float64
+        ((1, 2, 23, 24), (3, 2, 19, 21), "f8"),  # compensated
+        ((1, 1, 2, 410), (1, 1, 1, 401), "f8"),
+        ((1, 1, 2052, 2), (1, 1, 2049, 1), "f4"),
         ((1, 2, 310, 3), (3, 2, 301, 2), "f4"),  # stages of rows
     ],
 )
@@ -120,6 +123,21 @@ def test_nan_and_infinity_stay_in_their_windows(algorithm, rng):
     x, weight = noise(rng, (2, 31, 9, 11)), noise(rng, (70, 31, 3, 3))
     x[0, 30, 4, 4], x[1, 0, 0, 0], weight[69, 0, 0, 0], weight[:, 30] = np.nan, np.inf, np.inf, 0
     check(x, weight, np.zeros(70, "f4"), activation="leaky_relu")
+
+
+def test_a_compensated_sum_on_hard_data(algorithm, rng):
+    """Its sums cancel, so that even their last bits depend on the order."""
+    weight = noise(rng, (19, 21), "f8")
+    x = np.add.outer(np.arange(24), np.arange(40) / 7) * np.reshape([1, 1e-310, 1e306], (3, 1, 1))
+    x[0, 0, 0], x[0, 23, 0], x[0, 23, 39] = np.inf, -np.inf, np.nan
+    check(x, weight + weight[::-1, ::-1] - 2 * weight.mean())
+
+
+def test_a_locally_connected_layer_with_a_large_kernel(rng):
+    x, weight = noise(rng, (2, 20, 23), "f8"), noise(rng, (3, 2, 19, 21), "f8")
+    tied = np.broadcast_to(weight, (2, 3, *weight.shape))
+    for device in ("cpu", "cuda"):
+        assert_same(fe.locally_connected2d(x, tied, device=device), fe.conv2d(x, weight))
 
 
 def test_64_bit_indices(algorithm, rng, monkeypatch):

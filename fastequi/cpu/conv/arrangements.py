@@ -20,6 +20,7 @@ from ..engine.staging import pixel_list_strides
 from .direct import Coverage, DirectSum
 from .taps import may_skip_padding
 
+COMPENSATED_STEPS = 11  # multiply-adds that take as long as one step of a compensated chain
 MOST_JOINED_VECTORS = 4  # a pixel with more channels wastes little of its last vector
 
 
@@ -35,15 +36,18 @@ class _SiteTiles(DirectSum):
     crowding = 0.0  # the share of loads of x that find their cache set overfull
 
     def use_tiles(self, width: int) -> None:
-        self.tile_width = width
-        self.heights = tiles.tile_heights(tiles.sites_per_tile(self.across_channels, width))
+        is_compensated = self.problem.is_compensated
+        self.tile_width = width = 1 if is_compensated else width
+        sites = tiles.sites_per_tile(self.across_channels, width, is_compensated)
+        self.heights = tiles.tile_heights(sites)
         self.width = width * (self.lanes if self.across_channels else 1)
         self.panels = panels_of(self.problem, self.width, may_skip_padding(self.problem))
         outputs = math.lcm(self.width, 1 + self.problem.types.is_complex)
         self.grain = Extent(outputs, 1, 1, 1, self.site_columns)
 
     def tile(self) -> Routine:
-        return tiles.outer_tile(self.size, self.across_channels, self.tile_width)
+        kind = self.is_depthwise, self.problem.is_compensated
+        return tiles.outer_tile(self.size, self.across_channels, self.tile_width, *kind)
 
     def steps(self, staged: Axes, sums: Axes) -> tuple[Operands, Operands]:
         x, out = self.problem.inputs * staged.channels, self.problem.outputs * sums.channels
@@ -87,7 +91,8 @@ class _SiteTiles(DirectSum):
         else:  # each list's last tile is about half full
             rows = max(sites + lists * (shortest - 1) / 2, lists * shortest)
             count = max(sites / tallest + lists / 2, lists)
-        counts.multiply_adds += rows * width * taps
+        steps = COMPENSATED_STEPS if self.problem.is_compensated else 1
+        counts.multiply_adds += rows * width * taps * steps
         counts.loads += (rows + count * (width + 2)) * taps  # a tap's entry is two more
         counts.tiles += count * partials
         return rows * taps
@@ -125,9 +130,6 @@ class DepthwiseVectors(ChannelVectors):
         self.use_tiles(_least_wasteful(ceil_div(problem.groups, self.lanes), widest))
         self.panels = self.panels._replace(groups=1, outputs=problem.groups)
         self.grain = Extent(1, 1, self.width, 1, 1)
-
-    def tile(self) -> Routine:
-        return tiles.outer_tile(self.size, True, self.tile_width, True)
 
     def steps(self, staged: Axes, sums: Axes) -> tuple[Operands, Operands]:
         group, line = super().steps(staged, sums)
@@ -196,7 +198,10 @@ class PixelVectors(_SiteTiles):
 
     def arrange(self) -> None:
         outputs = self.problem.outputs
-        if outputs == 1 and self.problem.area > summation.SMALL_AREA:
+        could_share = (
+            outputs == 1 and self.problem.rows.taps > 1 and not self.problem.is_compensated
+        )
+        if could_share and self.problem.area > summation.SMALL_AREA:
             raise Declined("the rows of so large a kernel should share their loads")
         if outputs >= 4 * self.lanes and self.problem.taps >= 128:
             raise Declined("so many output channels fill vectors better")
@@ -208,6 +213,8 @@ class _ColumnTiles(DirectSum):
     site_rows = COLUMN_ROWS
 
     def arrange(self) -> None:
+        if self.problem.is_compensated:
+            raise Declined("a compensated sum gains nothing from sharing loads")
         rows = self.problem.rows
         self.shares_rows = rows.stride == rows.dilation == 1
 

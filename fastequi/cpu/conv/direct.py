@@ -15,18 +15,18 @@ from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ...kernels.cpu.engine.tiles import SITE_BYTES, Operands
 from ...kernels.ir.layout import Routine
-from ...kernels.rules import summation
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import ceil_div, round_up
 from ..costs import Counts
 from ..engine import footprints, jobs, staging
-from ..engine.blocking import Blocking
+from ..engine.blocking import LONGEST_TASK, Blocking
 from ..engine.packing import Packing
 from ..engine.staging import Line
 from . import planner, taps
 
 _MOST_REGIONS = 256
+_MOST_TABLED_TAPS = 1 << 20  # over all regions
 
 
 class _BlockScratch(NamedTuple):
@@ -87,7 +87,9 @@ class DirectSum(planner.Planner):
             and (not self.joins_columns or out.strides.columns == self.period * self.size)
         )
         self.weight_bytes = self.panels.groups * self.panels.group_bytes
-        self.partial = summation.partial_sum(problem.rows.taps, problem.columns.taps)
+        self.partial = problem.partial
+        if problem.is_compensated:  # one sweep makes the whole sum, with no checkpoint
+            self.longest = LONGEST_TASK
 
     @abstractmethod
     def arrange(self) -> None:
@@ -129,7 +131,8 @@ class DirectSum(planner.Planner):
         height, width = self.site_rows, columns.outputs if self.joins_columns else self.site_columns
         down = taps.skipping_bands(rows, height, height if self.shares_rows else 1)
         across = taps.skipping_bands(columns, width)
-        if len(down) * len(across) > _MOST_REGIONS:
+        tabled = self.problem.taps / self.partials(1)  # for each region
+        if len(down) * len(across) > min(_MOST_REGIONS, _MOST_TABLED_TAPS / tabled):
             return plain
 
         def cycles(cover: Coverage) -> float:
@@ -238,7 +241,10 @@ class DirectSum(planner.Planner):
         self.panels.compile()
 
     def schedule(self) -> jobs.Schedule:
-        name, work = f"{self.name}, in {self.problem.sum_type}", self.work(Tables(), self.blocking)
+        name = (
+            f"{self.name}, in {'compensated ' * self.problem.is_compensated}{self.problem.sum_type}"
+        )
+        work = self.work(Tables(), self.blocking)
         return jobs.Schedule(name, work, self.panels, Packing(self.panels))
 
     def work(self, tables: Tables, blocking: Blocking) -> jobs.Work:

@@ -7,7 +7,6 @@ import numpy as np
 
 from ...kernels.cpu.conv.direct import Region
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.rules import summation
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import Slide, ceil_div
@@ -77,7 +76,7 @@ def regions(
     A tile that `shares_rows` walks down a kernel column itself, and needs only its top tap.
     """
     height, width = problem.rows.taps, problem.columns.taps
-    partial = summation.partial_sum(height, width)
+    partial = problem.partial
     channel, v, u = np.ix_(
         range(min(partial.channels, problem.inputs)), range(width), range(height)
     )

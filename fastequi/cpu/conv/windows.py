@@ -30,8 +30,8 @@ class ClippedWindows(Planner):
 
     def __init__(self, problem: Problem, available: int) -> None:
         rows, columns = problem.slides
-        if not summation.is_large(rows.taps, columns.taps):
-            raise Declined("the kernel is not large")
+        if not summation.is_broad(rows.taps, columns.taps) or problem.is_compensated:
+            raise Declined("the partial sums are not the kernel's columns")
         if rows.fill or columns.fill:
             raise Declined("the fill is not zero")
         self.direct = DepthwiseVectors(problem, available)

@@ -43,7 +43,9 @@ def locally_connected(step: Step, available: int) -> jobs.Planned:
     staged_bytes, sums_bytes = (math.prod(shape) * size for shape in (inputs, block))
     details = local.LocalJob(
         grid=grid,
-        shape=filter_of(problem.inputs, problem.rows.taps, problem.columns.taps),
+        shape=filter_of(
+            problem.inputs, problem.rows.taps, problem.columns.taps, problem.is_compensated
+        ),
         stride=Stride(*problem.options.stride),
         staging=staging.staging(tables, problem.x, slides, lines, staged, types, sum_type),
         staged=staged,

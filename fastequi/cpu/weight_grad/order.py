@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 from ...kernels.cpu.engine import target
 from ...kernels.cpu.engine.blocks import Extent, Grid
+from ...kernels.rules import summation
 from ...problem.convolution import Problem
 from ...problem.dtypes import FLOAT32, FLOAT64
-from ...problem.geometry import ceil_div, round_up
+from ...problem.geometry import Slide, ceil_div, round_up
 from ...problem.gradients import real_shape
-from ..conv.fft import tile_sides
+from ..fft import transforms
 
 _CHUNK_BYTES = 512 << 10
 _SPLIT_BYTES = 16 << 20  # of all the splits' weights together
+_TILE_SIDES = sorted(odd << power for odd in transforms.ODD_FACTORS for power in range(1, 14))
 
 
 class Order(NamedTuple):
@@ -108,10 +110,25 @@ def _lowest_score(problem: Problem, inputs: int, outputs: int, lanes: int) -> st
     return min(scores, key=scores.__getitem__)
 
 
+class _TileSide(NamedTuple):
+    cells: int
+    outputs: int  # in a chunk
+    blocks: int
+
+
+def _tile_sides(slide: Slide, unit: int) -> list[_TileSide]:
+    """The tile sides worth trying: the shortest for each number of chunks."""
+    sides: dict[int, _TileSide] = {}
+    for cells in (size for size in _TILE_SIDES if size % unit == 0 and size >= slide.taps):
+        blocks = ceil_div(slide.outputs, cells - slide.taps + 1)
+        sides.setdefault(blocks, _TileSide(cells, ceil_div(slide.outputs, blocks), blocks))
+    return [side for side in sides.values() if side.cells <= max(8 * slide.taps, 256)]
+
+
 def _spectral_order(problem: Problem) -> Order | None:
     """The tiles of the FFT that is tried first, for a large float32 kernel on enough pixels."""
     rows, columns, lanes = problem.rows, problem.columns, target.lanes(FLOAT64.itemsize)
-    is_large = (problem.types.precision, problem.sum_type) == (FLOAT32, FLOAT64)
+    is_large = problem.types.precision == FLOAT32 and summation.is_broad(rows.taps, columns.taps)
     is_plain = problem.options.stride == problem.options.dilation == (1, 1)
     if not (is_large and is_plain) or problem.types.is_complex:
         return None
@@ -123,7 +140,7 @@ def _spectral_order(problem: Problem) -> Order | None:
         spill = math.log(max(1, 4 * cells * FLOAT64.itemsize / _CHUNK_BYTES), 8)
         return cells * (pixels.images * chunks + 1) * 8 * (1 + spill / 2)
 
-    tiles = itertools.product(tile_sides(rows, 2 * lanes), tile_sides(columns, lanes))
+    tiles = itertools.product(_tile_sides(rows, 2 * lanes), _tile_sides(columns, lanes))
     best = min(tiles, key=score, default=None)
     if best is None or score(best) > math.prod(pixels) * problem.area / (4 * lanes):
         return None

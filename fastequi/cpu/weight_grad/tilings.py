@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.cpu.conv import fourier
 from ...kernels.cpu.engine import target, tiles
 from ...kernels.cpu.engine.blocks import Extent
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.target import L1_BYTES, L2_BYTES, LINE_BYTES, VECTOR_BYTES
+from ...kernels.cpu.fft import fourier
 from ...kernels.cpu.weight_grad.dot_tile import MOST_TAPS, DotTiling, dot_tile
 from ...kernels.cpu.weight_grad.fft import SpectralTiling, add_spectra
 from ...kernels.cpu.weight_grad.outer_tile import CHAIN_PIXELS, OuterTiling, TapShift, outer_sweeps
@@ -21,9 +21,9 @@ from ...problem.dtypes import FLOAT32, FLOAT64
 from ...problem.geometry import ceil_div, round_up
 from ...program.reduction import adding_splits
 from ...program.steps import Step
-from ..conv import transforms
 from ..costs import Counts
 from ..engine import jobs, staging
+from ..fft import transforms
 from .order import Order, count_of, evenly, orders, tile_vectors
 from .splits import SplitScratch, Tiling
 
@@ -166,9 +166,9 @@ class _SpectralProducts(Tiling):
         super().__init__(problem, order, FLOAT64)
         self.grain = self.largest = Extent(1, 1, 1, 1, 1)
         self.lines = tuple(map(staging.dense_line, problem.slides, self.chunk[3:]))
-        self.points = down, across = order.cells[0] // 2, order.cells[1]  # two rows are one complex
-        self.spectrum_bytes = down // self.lanes * (across + 1) * fourier.POINT_BYTES
-        self.own_bytes = 3 * self.spectrum_bytes + down * fourier.POINT_BYTES + LINE_BYTES
+        self.points = down, _ = order.cells[0] // 2, order.cells[1]  # two rows are one complex
+        spectrum_bytes = transforms.spectrum_bytes(self.points, self.size)
+        self.own_bytes = 3 * spectrum_bytes + down * fourier.POINT_BYTES + LINE_BYTES
 
     def sums(self, block: Extent) -> tuple[Axes, int]:
         row = round_up(self.problem.columns.taps, self.lanes) * FLOAT32.itemsize
@@ -185,8 +185,6 @@ class _SpectralProducts(Tiling):
         factors = 1 / math.prod(self.points), 1.01 * (units + 8) * 2.0**-53
         return add_spectra(), SpectralTiling(
             tile=tables.add(transforms.tile(tables, self.points, FLOAT64)),
-            transform_columns=fourier.transform_columns(self.size),
-            spectrum_bytes=self.spectrum_bytes,
             factors=staging.constants(tables, factors, FLOAT64, FLOAT64),
         )
 

@@ -1,6 +1,6 @@
 """Large depthwise kernels on small maps, with windows that stop at the image's edge.
 
-A lane holds a channel, and a block's whole planes are staged with no padding. A large kernel's
+A lane holds a channel, and a block's whole planes are staged with no padding. A broad kernel's
 partial sums are its columns, so one column of x can serve a *run* of outputs in a row.
 """
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...ir.layout import Address, size_of
 from ...ir.trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, select, when
+from ...rules.summation import Chain
 from . import target
 from .compiler import traced_routine
 from .memory import broadcast, load, opaque, prefetch, store
@@ -62,10 +63,13 @@ class Sweep(NamedTuple):
 
 
 TAP_BYTES, SITE_BYTES = size_of(Tap), size_of(Site)
+COMPENSATED_CHAINS = 5  # enough to hide a step's latency, and few enough for 16 registers
 
 
-def sites_per_tile(channel_vectors: bool, width: int) -> int:
+def sites_per_tile(channel_vectors: bool, width: int, compensated: bool = False) -> int:
     """As many sites as leave registers for one step's vectors and one broadcast value."""
+    if compensated:
+        return COMPENSATED_CHAINS
     spare = target.REGISTERS - 1
     return min(
         target.MOST_SITES, (spare - width) // width if channel_vectors else spare // (width + 1)
@@ -108,7 +112,12 @@ def _add_partials(
 
 @traced_routine(Sweep)
 def outer_tile(
-    sweep: Any, size: int, channel_vectors: bool, width: int, depthwise: bool = False
+    sweep: Any,
+    size: int,
+    channel_vectors: bool,
+    width: int,
+    depthwise: bool = False,
+    compensated: bool = False,
 ) -> None:
     """sums[site, channel] += x[site + tap] * weight[tap, channel], for several sites at once.
 
@@ -121,7 +130,7 @@ def outer_tile(
     span = lanes if channel_vectors else 1
     row_bytes = width * span * size
 
-    def add_tap(sums: list[list[Cell]], inputs: list[Value], row: Value, count: Any) -> None:
+    def add_tap(sums: list[list[Chain]], inputs: list[Value], row: Value, count: Any) -> None:
         xs = _Lazy(lambda i: read_x(inputs[i], real, lanes))
         weights = _Lazy(lambda j: read_weight(row + j * span * size, real, lanes))
 
@@ -133,9 +142,11 @@ def outer_tile(
         cells = [(i, j) for i in range(len(sums)) for j in range(width)]
         for i, j in cells if channel_vectors else sorted(cells, key=lambda cell: cell[1]):
             x = own_x(i, j) if depthwise else xs[i]
-            sums[i][j].value = fma(x, weights[j], sums[i][j].value)
+            sums[i][j].add(x, weights[j])
 
-    def add_taps(sums: list[list[Cell]], windows: list[Value], weight: Value, first: Value) -> None:
+    def add_taps(
+        sums: list[list[Chain]], windows: list[Value], weight: Value, first: Value
+    ) -> None:
         # The first two tiles each prefetch half of a later row of weights.
         ahead = weight + sweep.weights_ahead + select(first > 0, row_bytes // 2, 0)
         is_early = (first < 2 * heights[0]) & (sweep.weights_ahead > 0)
@@ -156,7 +167,9 @@ def outer_tile(
             for i in range(height)
         ]
         windows = [opaque(start.x + load_record(place, Site).x) for place in places]
-        sums = [[Cell(constant(0, real, lanes)) for _ in range(width)] for _ in places]
+        sums = [
+            [Chain(constant(0, real, lanes), compensated) for _ in range(width)] for _ in places
+        ]
         add_taps(sums, windows, start.weight, first)
 
         def outputs(j: int) -> Iterator[tuple[Value, Value, Value]]:
@@ -178,7 +191,7 @@ def outer_tile(
             return ((group, first) for first in firsts() for group in _groups(sweep, width * lanes))
         return ((group, first) for group in _groups(sweep) for first in firsts())
 
-    heights = tile_heights(sites_per_tile(channel_vectors, width))
+    heights = tile_heights(sites_per_tile(channel_vectors, width, compensated))
     for (start, bias, groups), first in tiles():
         advance(sweep.streams, sweep.stream_count)
         channels = groups if depthwise else sweep.channels

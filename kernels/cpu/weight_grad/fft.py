@@ -7,14 +7,17 @@ spectra, and one inverse transform serves them all.
 import math
 from typing import Any, NamedTuple
 
-from ...ir.layout import Address, Routine
-from ...ir.trace import F32, F64, Value, constant, llvm, loop, select, when
-from ..conv import fourier
-from ..conv.fourier import POINT_BYTES, Complex, Plane, Strip, Tile, load_point, store_point
+from ...ir.layout import Address
+from ...ir.trace import F32, F64, Cell, Value, constant, fma, llvm, loop, minimum, select, when
+from ...rules.summation import HUGE
+from ..engine import target
 from ..engine.compiler import traced_routine
 from ..engine.interrupts import checkpoint
 from ..engine.memory import load, store
-from ..engine.records import call_routine, load_record
+from ..engine.records import load_record
+from ..fft import fourier
+from ..fft.fourier import POINT_BYTES, Complex, Tile, load_point, store_point
+from ..fft.survey import sum_of_lanes
 from .splits import Products
 
 _SIZE = 8
@@ -25,55 +28,59 @@ class SpectralTiling(NamedTuple):
     """Its scratch has the spectra of x, of the gradient and of the sums, a strip, and a line."""
 
     tile: Address
-    transform_columns: Routine
-    spectrum_bytes: int
     factors: Address  # of the inverse's scale and of the bound's factor
+
+
+def _transform_columns(tile: Any, plane: Any, extent: Any, strip: Value, spectrum: Value) -> Value:
+    """Start on a plane's spectrum. Returns its sum of squares, or NaN if a value is huge."""
+    (rows, columns), lanes = extent, target.lanes(_SIZE)
+    squares = Cell(constant(0, F64, lanes))
+    for column in loop(0, tile.across.points, lanes):
+        for row, offset in fourier.strip_rows(tile, 2 * tile.down.points):
+            source = plane.address + minimum(row, rows - 1) * plane.strides.rows + column * _SIZE
+            values = load(source, F64, lanes, select(row < rows, columns - column, 0))
+            squares.value = fma(select(abs(values) < HUGE, values, math.nan), values, squares.value)
+            store(strip + offset, values)
+        fourier.transform_columns(
+            tile, strip, spectrum, column, _SIZE, fourier.nothing(tile, strip)
+        )
+    return sum_of_lanes(squares.value)
 
 
 @traced_routine(Products)
 def add_spectra(job: Any) -> None:
     """A sum that rounding may have spoilt, or that met a NaN or a huge value, comes out as NaN."""
     tiling, kernel = load_record(job.tiling, SpectralTiling), job.kernel
-    tile, is_first = load_record(tiling.tile, Tile), job.is_first > 0
-    *spectra, product, strip = (job.scratch + i * tiling.spectrum_bytes for i in range(4))
-    norm = strip + tile.down.points * POINT_BYTES  # a plane's sum of squares, then NaN or 0
-    bound = norm + 2 * _SIZE  # the sum, over the chunks, of the product of both norms
+    tile, is_first, lanes = load_record(tiling.tile, Tile), job.is_first > 0, target.lanes(_SIZE)
+    *spectra, product, strip = (job.scratch + i * tile.spectrum_bytes for i in range(4))
+    bound = (
+        strip + tile.down.points * POINT_BYTES
+    )  # the sum, over the chunks, of the norms' product
 
     squares, chunk = constant(1, F64), job.chunk[3:]
     reach = [cells + taps - 1 for cells, taps in zip(chunk, kernel, strict=True)]
     for factor, extent, spectrum in zip((job.x, job.grad), (reach, chunk), spectra, strict=True):
         checkpoint(job.watch, is_rare=True)
-        store(norm, constant(0, F64, 2))
-        plane = Plane(
-            tile=tiling.tile,
-            source=factor.address,
-            pitch=factor.strides.rows,
-            rows=extent[0],
-            columns=extent[1],
-            spectrum=spectrum,
-            strip=strip,
-            sums=norm,
-        )
-        call_routine(tiling.transform_columns, plane)
-        squares *= load(norm, F64) + load(norm + _SIZE, F64)
+        squares *= _transform_columns(tile, factor, extent, strip, spectrum)
     store(bound, select(is_first, 0, load(bound, F64)) + llvm("sqrt", squares))
 
-    for row in loop(0, tiling.spectrum_bytes, tile.strip_bytes):
+    for rows in loop(0, tile.spectrum_bytes, tile.strip_bytes):
         for spectrum in spectra:
-            call_routine(tile.forward, Strip(spectrum + row, tile.across))
-        for point in loop(row, row + tile.across.points * POINT_BYTES, POINT_BYTES):
+            fourier.transform_rows(tile, spectrum, rows)
+        for point in loop(rows, rows + tile.across.points * POINT_BYTES, POINT_BYTES):
             x, grad = (load_point(spectrum + point, _SIZE) for spectrum in spectra)
             so_far = Complex(*(select(is_first, 0, p) for p in load_point(product + point, _SIZE)))
-            store_point(product + point, x.times(Complex(grad.real, -grad.imag)).plus(so_far))
+            store_point(product + point, x.times(grad.conjugate()).plus(so_far))
 
     with when(job.is_last > 0):
-        for row in loop(0, tiling.spectrum_bytes, tile.strip_bytes):
-            call_routine(tile.inverse, Strip(product + row, tile.across))
+        for rows in loop(0, tile.spectrum_bytes, tile.strip_bytes):
+            fourier.transform_rows(tile, product, rows, inverse=True)
         least = load(bound, F64) * load(tiling.factors + _SIZE, F64) * _MARGIN
-
-        def keep(row: Value, column: Value, values: Value) -> None:
-            sums = values * load(tiling.factors, F64)
-            kept = select(abs(sums) >= least, sums, math.nan).cast("fptrunc", F32)
-            store(job.sums.address + row * job.sums.strides.rows + column * 4, kept)
-
-        fourier.invert_columns(tile, product, strip, kernel, _SIZE, keep)
+        for column in loop(0, kernel[1], lanes):
+            fourier.invert_columns(
+                tile, strip, product, column, _SIZE, *[fourier.nothing(tile, strip)] * 2
+            )
+            for row, offset in fourier.strip_rows(tile, kernel[0]):
+                sums = load(strip + offset, F64, lanes) * load(tiling.factors, F64)
+                kept = select(abs(sums) >= least, sums, math.nan).cast("fptrunc", F32)
+                store(job.sums.address + row * job.sums.strides.rows + column * 4, kept)

@@ -1,68 +1,84 @@
-"""Fourier transforms of real tiles, with a separate sequence in each lane.
+"""Fourier transforms of long real sequences, a vector of short ones at a time.
 
 A sequence is a polynomial modulo z**n - c. A pass of radix r splits that into the r remainders
 modulo z**(n/r) - t*w**k, where t**r = c and w**r = 1. Results stay in the order that this leaves.
 
-A real tile of 2m rows is folded into m complex ones, the lower half imaginary. Along the columns c
-is then i, which makes products wrap around with a change of sign; along the rows it is 1.
+A real *tile* of 2mn cells is folded into mn complex ones, the second half imaginary. Then c is i,
+which makes products wrap around with a change of sign. Laid out as m rows of n, its first passes go
+down the columns, with a column in each lane. That leaves each row a remainder with a c of its own,
+and the other passes go along the rows, with a row in each lane.
 """
 
-import cmath
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...ir.layout import Address, Routine
-from ...ir.trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, total, when
-from ...rules.summation import HUGE
+from ...ir.trace import FLOATS, Cell, Value, constant, fma, loop, minimum, when
 from ..engine import target
 from ..engine.compiler import traced_routine
-from ..engine.memory import broadcast, load, opaque, store, transpose
+from ..engine.memory import broadcast, load, opaque, prefetch, store, transpose
 from ..engine.records import call_routine, load_record
-from ..engine.target import VECTOR_BYTES
+from ..engine.target import LINE_BYTES, VECTOR_BYTES
 
 RADICES = (8, 5, 4, 3, 2)
 POINT_BYTES = 2 * VECTOR_BYTES  # a vector of real parts, then one of imaginary parts
+# exp(2*pi*i * k/n) for (k, n), to more digits than a float64 holds
+_ODD_ROOTS = {
+    (1, 3): complex(-0.5, 0.86602540378443864676),
+    (1, 5): complex(0.30901699437494742410, 0.95105651629515357212),
+    (2, 5): complex(-0.80901699437494742410, 0.58778525229247312917),
+}
+
+
+def lines_per_butterfly(radix: int) -> int:
+    """To prefetch from each table, so that three passes cover a strip."""
+    return -(-radix * POINT_BYTES // (3 * LINE_BYTES))
 
 
 class Pass(NamedTuple):
     radix: int
     leg: int  # bytes between the points of a butterfly
-    twiddles: Address  # t, t**2 .. t**(radix - 1) for each remainder
+    earlier_twiddles: int
 
 
 class Transform(NamedTuple):
     points: int
     passes: Address  # the first
     pass_count: int
-
-
-class Strip(NamedTuple):
-    """A vector of sequences."""
-
-    address: Address
-    transform: Transform
-
-
-class Tile(NamedTuple):
-    """A spectrum is stored as strips of rows, `strip_bytes` apart, with a row in each lane."""
-
-    down: Transform
-    across: Transform
-    strip_bytes: int
+    # t, t**2 .. t**(radix - 1) for each remainder of each pass: one fewer than there are points
+    twiddles: Address
     forward: Routine  # routines of `Strip`
     inverse: Routine
 
 
-class Plane(NamedTuple):
-    tile: Address
-    source: Address
-    pitch: int
-    rows: int  # the rest of the tile is zeros
-    columns: int
-    spectrum: Address
-    strip: Address  # room for one strip of columns
-    sums: Address  # two floats to add to: the finite values' squares, and NaN if there are others
+class Lines(NamedTuple):
+    """Cache lines to prefetch. A table has the offsets of a strip's, and then zeros."""
+
+    first: Address
+    offsets: Address
+
+
+class Strip(NamedTuple):
+    """A vector of sequences. Their transform stays in cache, so it fetches what is needed next."""
+
+    address: Address
+    transform: Transform
+    sooner: Lines
+    later: Lines
+
+
+class Tile(NamedTuple):
+    """A spectrum is stored as strips of rows, `strip_bytes` apart. So are the rows' twiddles."""
+
+    down: Transform
+    across: Transform
+    strip_bytes: int
+    spectrum_bytes: int
+    # Tables for `Lines`, of a strip of:
+    real_columns: Address
+    spectrum_columns: Address
+    spectrum_rows: Address
 
 
 class Complex(NamedTuple):
@@ -80,8 +96,15 @@ class Complex(NamedTuple):
         (a, b), (c, d) = self, other
         return Complex(fma(a, c, -(b * d)), fma(a, d, b * c))
 
+    def plus_times(self, first: "Complex", second: "Complex") -> "Complex":
+        (a, b), (c, d) = first, second
+        return Complex(fma(a, c, fma(-b, d, self.real)), fma(a, d, fma(b, c, self.imag)))
+
     def plus_scaled(self, other: "Complex", scale: float) -> "Complex":
         return Complex(fma(other.real, scale, self.real), fma(other.imag, scale, self.imag))
+
+    def conjugate(self) -> "Complex":
+        return Complex(self.real, -self.imag)
 
     def swapped(self) -> "Complex":
         return Complex(self.imag, self.real)
@@ -113,7 +136,7 @@ def _butterfly(points: Sequence[Complex]) -> list[Complex]:
             results[0] = results[0].plus(pair)
             even, odd = points[0], None
             for j, both, difference in pairs:
-                root = cmath.rect(1, 2 * math.pi * (j * k % n) / n)
+                root = _ODD_ROOTS.get((j * k % n, n)) or _ODD_ROOTS[-j * k % n, n].conjugate()
                 even = even.plus_scaled(both, root.real)
                 scaled = Complex(difference.real * root.imag, difference.imag * root.imag)
                 odd = scaled if odd is None else odd.plus_scaled(difference, root.imag)
@@ -133,14 +156,26 @@ def _butterfly(points: Sequence[Complex]) -> list[Complex]:
 
 
 @traced_routine(Strip)
-def transform(strip: Any, size: int, inverse: bool) -> None:
+def transform(strip: Any, size: int, inverse: bool, has_twiddle_vectors: bool) -> None:
     """In place. The inverse, which is not scaled, is the same steps backwards on swapped parts."""
-    real, lanes, (points, passes, pass_count) = FLOATS[size], target.lanes(size), strip.transform
+    real, lanes, (points, passes, pass_count, *_) = (
+        FLOATS[size],
+        target.lanes(size),
+        strip.transform,
+    )
+    read, part_bytes = (load, VECTOR_BYTES) if has_twiddle_vectors else (broadcast, size)
+
+    fetched = Cell(constant(0))
 
     def butterfly(first: Value, leg: Value, twiddles: Value, radix: int) -> None:
+        for lines in (strip.sooner, strip.later):
+            for line in range(lines_per_butterfly(radix)):
+                prefetch(lines.first + load_record(lines.offsets + fetched.value, int, line))
+        fetched.value += 8 * lines_per_butterfly(radix)
+
         def twiddled(values: list[Complex]) -> list[Complex]:
-            places = [twiddles + 2 * size * j for j in range(radix - 1)]
-            roots = [Complex(*(broadcast(at + i, real, lanes) for i in (0, size))) for at in places]
+            parts = [read(twiddles + i * part_bytes, real, lanes) for i in range(2 * radix - 2)]
+            roots = map(Complex, parts[::2], parts[1::2])
             return [values[0], *map(Complex.times, values[1:], roots)]
 
         addresses = [first]
@@ -158,13 +193,13 @@ def transform(strip: Any, size: int, inverse: bool) -> None:
         step = load_record(passes, Pass, pass_count - 1 - index if inverse else index)
         for radix in RADICES:
             with when(step.radix.equals(radix)):
-                twiddles = Cell(step.twiddles)
+                twiddles = Cell(strip.transform.twiddles + step.earlier_twiddles * (2 * part_bytes))
                 for start in loop(
                     strip.address, strip.address + points * POINT_BYTES, radix * step.leg
                 ):
                     for first in loop(start, start + step.leg, POINT_BYTES):
                         butterfly(first, step.leg, twiddles.value, radix)
-                    twiddles.value += 2 * size * (radix - 1)
+                    twiddles.value += 2 * part_bytes * (radix - 1)
 
 
 def _turn(
@@ -182,46 +217,41 @@ def _turn(
                 store(to + i * POINT_BYTES, vector)
 
 
-@traced_routine(Plane)
-def transform_columns(plane: Any, size: int) -> None:
-    """The first half of a real plane's transform. NaN and huge values count as zero."""
-    real, lanes, tile = FLOATS[size], target.lanes(size), load_record(plane.tile, Tile)
-    zero, half = constant(0, real, lanes), tile.down.points
-    squares, poison = [Cell(zero), Cell(zero)], [Cell(zero), Cell(zero)]
-    for column in loop(0, tile.across.points, lanes):
-        for row in loop(0, half):
-            for part, at in enumerate((row, row + half)):
-                count = select(at < plane.rows, plane.columns - column, 0)
-                source = plane.source + minimum(at, plane.rows - 1) * plane.pitch + column * size
-                values = load(source, real, lanes, count)
-                is_ordinary = abs(values) < HUGE
-                poison[part].value = select(is_ordinary, poison[part].value, math.nan)
-                values = select(is_ordinary, values, zero)
-                squares[part].value = fma(values, values, squares[part].value)
-                store(plane.strip + row * POINT_BYTES + part * VECTOR_BYTES, values)
-        with when(column < plane.columns):
-            call_routine(tile.forward, Strip(plane.strip, tile.down))
-        _turn(tile, plane.spectrum, column, plane.strip, size, into_strip=False)
-    for at, (upper, lower) in ((plane.sums, squares), (plane.sums + size, poison)):
-        both = upper.value + lower.value
-        store(at, total([load(at, real), *(both[lane] for lane in range(lanes))]))
+def nothing(tile: Any, strip: Value) -> Lines:
+    """Lines that are in cache already."""
+    return Lines(strip, tile.spectrum_rows)
+
+
+def transform_columns(
+    tile: Any, strip: Value, spectrum: Value, column: Value, size: int, later: Lines
+) -> None:
+    """The first half of a transform, for a strip that holds the columns from `column` on."""
+    sooner = Lines(spectrum + column * POINT_BYTES, tile.spectrum_columns)
+    call_routine(tile.down.forward, Strip(strip, tile.down, sooner, later))
+    _turn(tile, spectrum, column, strip, size, into_strip=False)
 
 
 def invert_columns(
-    tile: Any,
-    spectrum: Value,
-    strip: Value,
-    extent: tuple[Value, Value],
-    size: int,
-    emit: Callable[[Value, Value, Value], None],
+    tile: Any, strip: Value, spectrum: Value, column: Value, size: int, *ahead: Lines
 ) -> None:
-    """The second half of the inverse: `emit(row, column, vector)` over the given extent."""
-    rows, columns = extent
-    for column in loop(0, columns, target.lanes(size)):
-        _turn(tile, spectrum, column, strip, size, into_strip=True)
-        call_routine(tile.inverse, Strip(strip, tile.down))
-        for part in loop(0, 2):
-            first = part * tile.down.points
-            for row in loop(0, minimum(tile.down.points, rows - first)):
-                at = strip + row * POINT_BYTES + part * VECTOR_BYTES
-                emit(first + row, column, load(at, FLOATS[size], target.lanes(size)))
+    """The second half of an inverse, which leaves the columns from `column` on in `strip`."""
+    _turn(tile, spectrum, column, strip, size, into_strip=True)
+    call_routine(tile.down.inverse, Strip(strip, tile.down, *ahead))
+
+
+def transform_rows(
+    tile: Any, spectrum: Value, offset: Value, inverse: bool = False, ahead: Sequence[Value] = ()
+) -> None:
+    """The other half of either, for the strip of rows at `offset`. It fetches two such strips."""
+    across = tile.across._replace(twiddles=tile.across.twiddles + offset)
+    sooner, later = (Lines(first, tile.spectrum_rows) for first in ahead or [spectrum + offset] * 2)
+    strip = Strip(spectrum + offset, across, sooner, later)
+    call_routine(across.inverse if inverse else across.forward, strip)
+
+
+def strip_rows(tile: Any, rows: Value) -> Iterator[tuple[Value, Value]]:
+    """Each of a real tile's first rows, and its offset in a strip of columns."""
+    for part in loop(0, 2):
+        first = part * tile.down.points
+        for row in loop(0, minimum(tile.down.points, rows - first)):
+            yield first + row, row * POINT_BYTES + part * VECTOR_BYTES

@@ -1,0 +1,1 @@
+"""The tiles, transforms and error bounds of a convolution through spectra."""

@@ -1,0 +1,237 @@
+"""Correlate through spectra, to more digits than a float64 holds.
+
+Tail 0 of an array is the array itself, and each further tail is what rounding it to a finer grid
+leaves. A *slice* is one tail less the next, so it holds small whole multiples of its grid. *Level*
+l is the sum of the correlations of slice i of x with slice l - i of the kernel. It lies on a grid
+that is coarser than the FFT's error, so rounding recovers it exactly. The last level takes all the
+rest, which is tiny, and only it keeps an error. With one level, this is the plain FFT.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...ir.layout import Address
+from ...ir.trace import FLOATS, Cell, Value, branches, constant, fma, llvm, loop, select, when
+from ..engine import target
+from ..engine.compiler import traced_routine
+from ..engine.interrupts import checkpoint
+from ..engine.memory import load, store
+from ..engine.records import load_record
+from ..engine.target import LINE_BYTES, VECTOR_BYTES
+from . import fourier
+from .fourier import POINT_BYTES, Complex, Lines, Tile, load_point, store_point
+from .survey import sum_of_lanes, wide
+
+MOST_LEVELS = 5
+STRIPS = 3  # of columns, that these routines work in
+
+
+class Grids(NamedTuple):
+    """Floats in these records are the bits of a float64."""
+
+    levels: int
+    coarsest: int
+    ratio: int  # of each grid to the one before
+
+
+class Tails(NamedTuple):
+    tile: Address
+    source: Address
+    limit: int  # magnitudes from here on, and NaNs, count as zero
+    is_absolute: int  # whether to take the values' magnitudes
+    grids: Grids
+    spectra: Address  # one for each tail
+    squares: Address  # a float64 to add to, for each tail
+    strips: Address
+    watch: Address
+
+
+class Product(NamedTuple):
+    tile: Address
+    levels: int
+    inputs: int
+    x: Address  # the first channel's tails
+    weights: Address
+    channel_bytes: int
+    is_fresh: int  # whether x's rows are still to be transformed
+    product: Address  # a spectrum for each level, which may take the place of x's
+    watch: Address
+
+
+class Levels(NamedTuple):
+    tile: Address
+    product: Address
+    grids: Grids
+    last_grid: int  # of the last level; 0 if it is not to be rounded
+    scale: int
+    bias: int  # for a single level that is not rounded
+    rows: int  # of the tile, that hold outputs
+    head: Address  # each output is head + tail. A single level has only a tail
+    tail: Address
+    strips: Address
+    watch: Address
+
+
+def _rounded(values: Value, grid: Value, scale: Any = 1) -> Value:
+    return llvm("rint", values * (grid.like(scale) / grid)) * grid
+
+
+@traced_routine(Tails)
+def transform_tails(job: Any, size: int) -> None:
+    """The first half of the transforms of one channel's tails."""
+    tile, real, lanes = load_record(job.tile, Tile), FLOATS[size], target.lanes(size)
+    whole, strip = job.strips, job.strips + tile.down.points * POINT_BYTES
+    limit, pitch = job.limit.as_float().cast("fptrunc", real), tile.across.points * size
+    signs = select(job.is_absolute > 0, ~(1 << 8 * size - 1) % 2 ** (8 * size), -1)
+
+    def fill(into: Value, level: Any, read: Callable[[Value, int], Value]) -> None:
+        squares = [Cell(constant(0, real, lanes)) for _ in range(2)]
+        for row in loop(0, tile.down.points):
+            for part, own in enumerate(squares):
+                values = read(row, part)
+                own.value = fma(values, values, own.value)
+                store(into + row * POINT_BYTES + part * VECTOR_BYTES, values)
+        more, at = wide(sum_of_lanes(squares[0].value + squares[1].value)), job.squares + 8 * level
+        store(at, load(at, more.element) + more)
+
+    def kept(row: Value, part: int) -> Value:
+        values = load(
+            job.source + (row + part * tile.down.points) * pitch + column * size, real, lanes
+        )
+        signed = (values.bits() & signs.cast("trunc", values.bits().element)).as_float()
+        return select(abs(values) < limit, signed, 0)
+
+    def tail(row: Value, part: int) -> Value:
+        values = load(whole + row * POINT_BYTES + part * VECTOR_BYTES, real, lanes)
+        return values - _rounded(values, coarse)
+
+    for column in loop(0, tile.across.points, lanes):
+        checkpoint(job.watch)
+        fill(whole, 0, kept)
+        later = Lines(job.source + column * size + LINE_BYTES, tile.real_columns)
+        grid = Cell(job.grids.coarsest.as_float())
+        for level in loop(1, job.grids.levels) if size == 8 else ():
+            coarse = grid.value
+            fill(strip, level, tail)
+            spectrum = job.spectra + level * tile.spectrum_bytes
+            fourier.transform_columns(
+                tile, strip, spectrum, column, size, fourier.nothing(tile, strip)
+            )
+            grid.value *= job.grids.ratio.as_float()
+        fourier.transform_columns(tile, whole, job.spectra, column, size, later)
+
+
+def _level_products(x: list[Complex], weights: list[Complex]) -> list[Complex]:
+    """The levels at one frequency, from the tails there."""
+
+    def slices(tails: list[Complex]) -> list[Complex]:
+        return [*(a.plus(b, 2) for a, b in itertools.pairwise(tails)), tails[-1]]
+
+    def level(x: list[Complex], weights: list[Complex]) -> Complex:
+        first, *others = zip(x, weights[::-1], strict=True)
+        total = first[0].times(first[1].conjugate())  # conjugated, for a correlation
+        for a, b in others:
+            total = total.plus_times(a, b.conjugate())
+        return total
+
+    x, sliced = slices(x), slices(weights)
+    return [*(level(x[:n], sliced[:n]) for n in range(1, len(x))), level(x, weights)]
+
+
+@traced_routine(Product)
+def multiply(job: Any, size: int) -> None:
+    """Finish the transforms, multiply and start back, one strip at a time while it is in cache."""
+    tile = load_record(job.tile, Tile)
+
+    def add_channel(rows: Value, channel: Value, levels: int, is_first: bool) -> None:
+        for point in loop(rows, rows + tile.across.points * POINT_BYTES, POINT_BYTES):
+            places = [point + level * tile.spectrum_bytes for level in range(levels)]
+            x, weights = (
+                [load_point(first + channel + place, size) for place in places]
+                for first in (job.x, job.weights)
+            )
+            for place, term in zip(places, _level_products(x, weights), strict=True):
+                at = job.product + place
+                store_point(at, term if is_first else load_point(at, size).plus(term))
+
+    for rows in loop(0, tile.spectrum_bytes, tile.strip_bytes):
+        for channel in loop(0, job.inputs * job.channel_bytes, job.channel_bytes):
+            checkpoint(job.watch)
+            for level in loop(0, job.levels * job.is_fresh):
+                own = channel + level * tile.spectrum_bytes
+                ahead = job.weights + own + rows, job.x + own + rows + tile.strip_bytes
+                fourier.transform_rows(tile, job.x + own, rows, ahead=ahead)
+            for levels in range(1, MOST_LEVELS + 1 if size == 8 else 2):
+                with when(job.levels.equals(levels)):
+                    for is_first in branches(channel.equals(0)):
+                        add_channel(rows, channel, levels, is_first)
+        for level in loop(0, job.levels):
+            product = job.product + level * tile.spectrum_bytes
+            ahead = tuple(
+                first + rows + tile.strip_bytes for first in (tile.across.twiddles, product)
+            )
+            fourier.transform_rows(tile, product, rows, inverse=True, ahead=ahead)
+
+
+def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """a + b, and exactly what its rounding lost."""
+    rough = a + b
+    added = rough - a
+    return rough, (a - (rough - added)) + (b - added)
+
+
+@traced_routine(Levels)
+def add_levels(job: Any, size: int) -> None:
+    """The second half of the inverse transforms, and their sum."""
+    tile, real, lanes = load_record(job.tile, Tile), FLOATS[size], target.lanes(size)
+    strip, heads, tails = (job.strips + i * tile.down.points * POINT_BYTES for i in range(STRIPS))
+    scale, bias, last_grid = (
+        bits.as_float().cast("fptrunc", real) for bits in (job.scale, job.bias, job.last_grid)
+    )
+    last = job.grids.levels - 1
+
+    def vector(address: Value) -> Value:
+        return load(address, real, lanes)
+
+    def add_exact_level(grid: Value, is_first: bool) -> None:
+        for _, at in fourier.strip_rows(tile, job.rows):
+            head, tail = _rounded(vector(strip + at), grid, scale), constant(0, real, lanes)
+            if not is_first:
+                head, lost = two_sum(vector(heads + at), head)
+                tail = vector(tails + at) + lost
+            store(heads + at, head)
+            store(tails + at, tail)
+
+    def add_last_level(column: Value, is_only: bool, rounds: bool) -> None:
+        for row, at in fourier.strip_rows(tile, job.rows):
+            values, to = vector(strip + at), (row * tile.across.points + column) * size
+            values = _rounded(values, last_grid, scale) if rounds else fma(values, scale, bias)
+            if not is_only:
+                store(job.head + to, vector(heads + at))
+            store(job.tail + to, values if is_only else vector(tails + at) + values)
+
+    def invert(level: Value, column: Value, target: Value) -> None:
+        spectrum = job.product + level * tile.spectrum_bytes
+        following = select(
+            level < last, spectrum + tile.spectrum_bytes, job.product + lanes * POINT_BYTES
+        )
+        sooner = Lines(target + column * size, tile.real_columns)
+        later = Lines(following + column * POINT_BYTES, tile.spectrum_columns)
+        fourier.invert_columns(tile, strip, spectrum, column, size, sooner, later)
+
+    def either(condition: Value) -> Any:
+        return branches(condition) if size == 8 else [False]
+
+    for column in loop(0, tile.across.points, lanes):
+        checkpoint(job.watch)
+        grid = Cell(job.grids.coarsest.as_float())
+        for level in loop(0, last) if size == 8 else ():
+            invert(level, column, job.head)
+            for is_first in branches(level.equals(0)):
+                add_exact_level(grid.value, is_first)
+            grid.value *= job.grids.ratio.as_float()
+        invert(last, column, job.tail)
+        for has_others in either(last > 0):
+            for rounds in either(last_grid > 0):
+                add_last_level(column, not has_others, rounds)
