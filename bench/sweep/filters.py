@@ -1,4 +1,4 @@
-"""Filters with a structure, and large ones, each beside OpenCV's and SciPy's own function for it."""
+"""Structured and large filters, each beside OpenCV's and SciPy's own function for it."""
 
 import functools
 import operator

@@ -178,7 +178,7 @@ def describe(
             is_full = (area >= LEAST_SYMMETRIC_AREA) & (area <= SMALL_AREA)
             is_full &= (2 * k.nonzeros > area) & (minimum(rows, columns) > 2)
             is_box = k.every(lambda _, __, w: w.equals(k.first))
-            is_separable = _write_factors(k, write) & (k.nonzeros > rows + columns)
+            is_separable = _write_factors(k, write) & (k.nonzeros >= rows + columns)
             with when(is_box):
                 found(BOX, cell := minimum(_power_of_two(k.first), 1))
                 write(SCALE, k.first / cell)

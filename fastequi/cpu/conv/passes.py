@@ -17,10 +17,12 @@ from ...kernels.cpu.conv.passes import (
     Rows,
     Style,
     Tap,
+    Window,
     passes,
 )
 from ...kernels.cpu.engine.blocks import Extent, Grid
 from ...kernels.cpu.engine.copy import fill
+from ...kernels.cpu.engine.prefetch import STREAMS_BYTES
 from ...kernels.cpu.engine.records import Tables
 from ...kernels.cpu.engine.target import L2_BYTES, LINE_BYTES, VECTOR_BYTES
 from ...kernels.ir.layout import Routine, size_of
@@ -32,7 +34,7 @@ from ...problem.dtypes import Types, format_of
 from ...problem.geometry import ceil_div, round_up
 from ...program.schedule import Declined
 from ..costs import Counts
-from ..engine import jobs, staging
+from ..engine import footprints, jobs, staging
 from ..engine.staging import Line
 from . import analysis, recipes
 from .planner import Planner
@@ -40,6 +42,7 @@ from .recipes import ACROSS, INPUT, LEVEL, LINE, Sum
 
 _NAMES = {PLAIN: "nonzero taps", SEPARABLE: "separable", BOX: "box", SYMMETRIC: "symmetric"}
 _WIDE_BYTES = 2048  # a row that is long enough to be read from memory at full speed
+_MOST_CONVERTED_TAPS = 9
 STRIP_BYTES = L2_BYTES // 2
 
 
@@ -85,8 +88,7 @@ class PlanePasses(Planner):
         stride, run = problem.columns.stride, RUN_BYTES // self.size
         pace = (stride, self.pixel) if 1 < stride <= run // self.pixel else (1, 1)
         writes = tuple(staging.formats(self.scaling_type, *written))
-        self.style = Style(format_of(self.dtype), writes, *pace)
-        self.dropped = stride // self.style.stride  # the stride that is left to `finish`
+        self.dropped = stride // pace[0]  # the stride that is left to `finish`
         out, item = problem.out.strides, problem.out.dtype.itemsize
         is_dense = out.columns == self.pixel * item and (self.pixel == 1 or out.channels == item)
         self.writes_out = is_dense and self.dropped == 1 and not problem.options.activation
@@ -100,6 +102,16 @@ class PlanePasses(Planner):
         self.has_strips = self.kinds <= {SEPARABLE, BOX} and 2 * halo * wide > STRIP_BYTES
         self.recipes = {kind: recipes.recipe(kind, shape, self.has_strips) for kind in self.kinds}
 
+        # A tile converts a row again for each band that reads it, where staging does that once.
+        x = problem.x
+        is_dense = x.strides.columns == self.pixel * x.dtype.itemsize
+        is_dense &= self.pixel == 1 or x.strides.channels == x.dtype.itemsize
+        is_cheap = x.dtype == self.dtype or problem.rows.taps <= _MOST_CONVERTED_TAPS
+        takes_columns = self.kinds <= {SEPARABLE, BOX} and self.levels == 1
+        self.in_place = is_dense and is_cheap and takes_columns and not self.has_strips
+        reads = tuple(staging.formats(x.dtype, self.dtype)) * self.in_place
+        self.style = Style(reads, format_of(self.dtype), writes, *pace)
+
         columns = ceil_div(len(self.style.kept), self.pixel * self.dropped)
         self.grain = Extent(1, 1, self.pixel, BAND, columns)
         if self.has_strips or self.kinds != set(self.structure.kinds):
@@ -109,6 +121,12 @@ class PlanePasses(Planner):
         fills = [slide.fill for slide in problem.slides]
         self.is_finite = problem.x.dtype.kind in "biu" and all(abs(f) < 1e38 for f in fills)
         self.scans = PLAIN in self.kinds and not self.is_finite
+
+    def slides(self, each: Sum) -> bool:
+        rows = self.problem.rows
+        cells = [(term.source, term.row, term.column) for term in each.terms]
+        is_column = cells == [(INPUT, row, 0) for row in range(rows.taps)]
+        return is_column and rows.taps >= BAND - 1 and rows.stride == rows.dilation == 1
 
     def scratch(self, block: Extent) -> _Scratch:
         problem, pixel_bytes = self.problem, self.pixel * self.size
@@ -170,8 +188,15 @@ class PlanePasses(Planner):
         planes, strips = block.images * block.groups // self.pixel, ceil_div(*scratch[1:3])
         inputs = planes * scratch.rows.cells * scratch.strip * self.pixel * self.size
         self.count_arrays(counts, block)
+        staged = 1.0
+        if self.in_place:
+            edges = min(1, 2 * run / self.pixel / self.problem.columns.padded)
+            staged -= footprints.inner_share(self.problem.rows, block.rows) * (1 - edges)
+        inputs *= staged
         for _ in range(strips):
-            shape = Axes(block.images, block.groups, scratch.rows.cells, scratch.cells / strips)  # type: ignore[arg-type]
+            shape = Axes(
+                block.images, block.groups, scratch.rows.cells, scratch.cells * staged / strips
+            )  # type: ignore[arg-type]
             self.count_staging(counts, shape, scratch.staged)
         counts.loads += self.scans * block.outputs * inputs / VECTOR_BYTES
 
@@ -235,6 +260,7 @@ class PlanePasses(Planner):
                 Pass(
                     taps=entry * size_of(Tap),
                     tap_count=len(each.terms),
+                    slides=self.slides(each),
                     source=source,
                     target_at=place,
                     target=lie[each.stage],
@@ -275,14 +301,22 @@ class PlanePasses(Planner):
         slides = problem.rows, problem.columns._replace(taps=1, stride=1)
         lines = scratch.rows, staging.dense_line(slides[1], scratch.strip)
         sums_at = round_up(block.images * scratch.staged.images + RUN_BYTES, LINE_BYTES)
+        streams_at = sums_at + block.images * scratch.sums.images
+        values = math.prod(block._replace(rows=ceil_div(block.rows, BAND))) * self.dropped
+        tiles = values / len(self.style.kept)
+        x, (rows, columns) = problem.x.strides, problem.slides
+        ahead = footprints.ahead(tables, problem, self.blocking, tiles, revisits_out=False)
         details = Passes(
             grid=Grid(self.whole, block),
             recipes=tables.add([by_kind[kind] for kind in kinds]),
             is_shared=structure.is_shared,
             table_bytes=filler.entries * size_of(Tap),
             pixel=self.pixel,
-            column_stride=problem.columns.stride,
-            column_span=problem.columns.span,
+            rows=Window(rows.size, rows.before, rows.stride, rows.span),
+            columns=Window(columns.size, columns.before, columns.stride, columns.span),
+            x=x,
+            x_rows=Rows(x.rows * rows.stride, x.rows * rows.stride),
+            x_tap=x.rows * rows.dilation,
             strip=scratch.strip,
             staging=staging.staging(
                 tables, problem.x, slides, lines, scratch.staged, self.staged_types, self.dtype
@@ -298,8 +332,10 @@ class PlanePasses(Planner):
             writes_out=self.writes_out,
             divisor=structure.divisor,
             finishing=staging.finishing(tables, self.finished, scratch.sums, self.written),
+            ahead=ahead._replace(streams=0) if self.in_place else ahead,
+            streams_at=streams_at,
         )
-        scratch_bytes = sums_at + block.images * scratch.sums.images
+        scratch_bytes = streams_at + STREAMS_BYTES
         work = jobs.Work(self.compile(), details, tables, self.blocking, scratch_bytes)
         return jobs.Schedule(f"{self.name}, in {self.dtype}", work, filler, filler)
 
@@ -323,7 +359,7 @@ class _TableFiller:
         self, problem: Problem, lists: dict[int, list[list[Tap]]], kinds: bytes, *types: Any
     ) -> None:
         self._problem, self._kinds, self._types = problem, np.frombuffer(kinds, np.uint8), types
-        self._lists = {}
+        self._lists, self._columns = {}, problem.structure.terms
         for kind, each in lists.items():
             # A count's entry sorts before its list, and has the weight ONE.
             numbered = [
@@ -351,10 +387,11 @@ class _TableFiller:
         for kind, (numbers, offsets, indices, starts) in self._lists.items():
             channels = np.flatnonzero(self._kinds == kind)
             weights = values[channels % len(values)][:, indices].astype(dtype)
-            order = np.argsort(2 * numbers + (weights == 0), 1, "stable")
+            is_last = (weights == 0) & (numbers >= self._columns * (kind == SEPARABLE))
+            order = np.argsort(2 * numbers + is_last, 1, "stable")
             taps = np.zeros((*weights.shape, 2), np.int64)
             taps[..., 0] = offsets[order]
-            taps[:, starts, 0] = np.add.reduceat(weights != 0, starts, 1, np.int64) - 1
-            taps[..., 1:].view(dtype)[..., 0] = np.take_along_axis(weights, order, 1)
+            taps[:, starts, 0] = np.add.reduceat(~is_last, starts, 1, np.int64) - 1
+            taps[..., 1:].view(dtype)[...] = np.take_along_axis(weights, order, 1)[..., None]
             table[channels, 1 : 1 + len(numbers)] = taps
         return table

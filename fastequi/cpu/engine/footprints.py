@@ -102,6 +102,12 @@ def reads(problem: Problem, block: Extent) -> tuple[int, ...]:
     return block.images, block.groups * problem.x.shape.channels // problem.groups, height, width
 
 
+def inner_share(slide: Slide, outputs: int) -> float:
+    """Of the blocks along an axis, those that read no padding."""
+    edges = sum(ceil_div(cells, outputs * slide.stride) for cells in (slide.before, slide.after))
+    return max(0, 1 - edges / ceil_div(slide.outputs, outputs))
+
+
 def runs(array: View, extent: tuple[int, ...]) -> tuple[int, int]:
     """How many runs of neighbouring cache lines a part of an array has, and the bytes of each."""
     count, run_bytes = 1, array.dtype.itemsize

@@ -23,7 +23,7 @@ from ..conv import analysis
 from ..convolution import Convolutions
 from ..costs import PRICES, Counts
 from ..engine import jobs, staging
-from ..engine.footprints import count_pass
+from ..engine.footprints import count_pass, inner_share
 from .blocks import channel_blocks
 
 
@@ -95,7 +95,7 @@ def windows(step: Step, available: int) -> Iterator[jobs.Launch]:
             counts.sites += math.prod(shape) / run
             counts.calls += 1
         # Only blocks that meet the padding are staged, if the others can be read where they lie.
-        inner = math.prod(map(_inner_share, problem.slides, block[2:])) if reads_x else 0
+        inner = math.prod(map(inner_share, problem.slides, block[2:])) if reads_x else 0
         staged = inputs.images * (1 - inner), *inputs[1:]  # on average
         staging.count_copy(counts, staged, x.strides, strides[0], x_size, size)
         if not writes_out:
@@ -126,12 +126,6 @@ def windows(step: Step, available: int) -> Iterator[jobs.Launch]:
         finishing=0 if writes_out else staging.finishing(tables, problem, results, work),
     )
     yield jobs.Launch(jobs.Work(pool.pool(), details, tables, blocking, ends[-1]), step.operands)
-
-
-def _inner_share(slide: Slide, outputs: int) -> float:
-    """Of the blocks along an axis, those that read no padding."""
-    edges = sum(ceil_div(cells, outputs * slide.stride) for cells in (slide.before, slide.after))
-    return max(0, 1 - edges / ceil_div(slide.outputs, outputs))
 
 
 def _scratch_strides(shape: Axes, size: int, interleaved: bool) -> Axes:

@@ -5,7 +5,18 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from ...ir.layout import Address
-from ...ir.trace import FLOATS, Value, branches, constant, loop, minimum, select, shuffle, when
+from ...ir.trace import (
+    FLOATS,
+    Operand,
+    Value,
+    branches,
+    constant,
+    loop,
+    minimum,
+    select,
+    shuffle,
+    when,
+)
 from ...rules.activations import ACTIVATIONS
 from ...rules.axes import Axes
 from ...rules.formats import NATIVE, convert, float_format, stored_type
@@ -76,10 +87,10 @@ def walk(axes: list[_Axis], source: Value, target: Value) -> Iterator[tuple[Valu
         yield from walk(axes[1:], source + i * axes[0].source, target + i * axes[0].target)
 
 
-def vectors(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+def vectors(count: Value, lanes: int, first: Operand = 0) -> Iterator[tuple[Value, Value | None]]:
     """(start, None) for each whole vector, then (start, count) for the rest."""
     whole = count & -lanes
-    for start in loop(0, whole, lanes):
+    for start in loop(first, whole, lanes):
         yield start, None
     with when(whole < count):
         yield whole, count - whole
@@ -149,7 +160,12 @@ def copy(block: Any, lanes: int, *forms: str) -> None:
         done |= fits
         with when(fits):
             for row_in, row_out in walk(outer, source, target):
-                for i, count in vectors(inner.length, lanes):
+                # Integers that stay narrow would fill only part of each vector.
+                wide = lanes * _ABREAST * (step == 1 and max(size_in, size_out) < 4)
+                for i in loop(0, inner.length & -wide, wide) if wide else ():
+                    values = load(row_in + i * size_in, stored_type(forms[0]), wide)
+                    store(row_out + i * size_out, convert(values, *forms))
+                for i, count in vectors(inner.length, lanes, inner.length & -wide):
                     values = load_every(step, row_in + i * step * size_in, forms[0], lanes, count)
                     store(row_out + i * size_out, convert(values, *forms), count)
 
