@@ -21,6 +21,15 @@ def digests():
         x, weight = in_layout(noise(rng, (19, 13, 37), dtype), layout), noise(rng, weight_shape)
         y = conv2d(x, weight / 4, 0.1, padding_mode="reflect", activation=activation, layout=layout)
         yield hashlib.sha256(y).hexdigest()[:16]
+    photo = rng.integers(0, 256, (40, 150, 3), "u1")
+    for kernel in (
+        np.outer(np.hanning(9), np.hanning(7)) / 12,
+        np.ones((11, 13)) / 143,
+        np.eye(3) / 4,
+    ):
+        for dtype in ("u1", "f4"):
+            y = conv2d(photo, kernel, stride=(1, 2), layout="NHWC", dtype=dtype)
+            yield hashlib.sha256(y).hexdigest()[:16]
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from fastequi.cpu.costs import PRICED_AS
 from fastequi.cpu.engine import footprints
 from fastequi.problem.arrays import Array
 
+from ..problems import filters
 from ..problems.convolutions import problems
-from ..problems.workloads import WORKLOADS, Workload
+from ..problems.workloads import WORKLOADS
 from ..sweep import changed_fields
 from .trials import Call, Feature, Outcome, outcomes
 
@@ -65,8 +66,12 @@ class Convolution:
         ),
     }
 
-    def __init__(self, seed: int | None, work: Workload) -> None:
+    def __init__(self, seed: int | None, work: Any) -> None:
         self.work, self.name = work, f"{seed} {changed_fields(work)}"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.work.options)
 
     @functools.cached_property
     def arrays(self) -> tuple[Array, tuple[Array, ...], Array]:
@@ -79,7 +84,7 @@ class Convolution:
 
     def call(self, mode: str) -> Call:
         (x, weights, out), (keeps_weights, exact) = self.arrays, _MODES[mode]
-        options = self.work.options | {"exact": exact}
+        options = self.options | {"exact": exact}
         if keeps_weights:
             layer = fastequi.Conv2d(*weights, **options)
             layer(x, out)
@@ -90,10 +95,19 @@ class Convolution:
         return functools.partial(calls.PLANS.popitem()[1].run, (out, x, *weights))
 
 
+class StructuredFilter(Convolution):
+    @functools.cached_property
+    def arrays(self) -> tuple[Array, tuple[Array, ...], Array]:
+        x, stride = self.work.image(), self.work.stride
+        return x, (self.work.kernel(),), x[::stride, ::stride].astype(self.work.result_type)
+
+
 def parser(description: str | None, seeds: list[int], count: int) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--seeds", type=int, nargs="+", default=seeds)
-    arguments.add_argument("--count", type=int, default=count, help="problems for each seed")
+    arguments.add_argument(
+        "--count", type=int, default=count, help="for each seed, and a quarter as many filters"
+    )
     arguments.add_argument("--resume", action="store_true", help="keep the times in the file")
     return arguments
 
@@ -105,6 +119,11 @@ def measured(args: argparse.Namespace, is_for_fit: bool) -> list[Outcome]:
         for seed in args.seeds
         for work in itertools.islice(problems(seed), args.count)
     )
+    structured = (
+        StructuredFilter(seed, work)
+        for seed in args.seeds
+        for work in itertools.islice(filters.problems(seed), args.count // 4)
+    )
     named = (Convolution(None, work) for work in WORKLOADS.values() if is_for_fit)
     path = Path(f"{'costs' if is_for_fit else 'regret'}-{PRICED_AS}.json")
-    return outcomes(itertools.chain(named, drawn), path, args.resume, is_for_fit)
+    return outcomes(itertools.chain(named, drawn, structured), path, args.resume, is_for_fit)

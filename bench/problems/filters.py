@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,15 @@ class Filter:
     def result_type(self) -> str:
         is_signed = self.family in ("sobel", "laplacian") and self.dtype[0] == "u"
         return {"uint8": "int16", "uint16": "float32"}[self.dtype] if is_signed else self.dtype
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "stride": self.stride,
+            "padding_mode": "reflect",
+            "layout": "NHWC",
+            "dtype": self.result_type,
+        }
 
     def image(self) -> Array:
         rng = np.random.default_rng(0)

@@ -55,13 +55,7 @@ def _fft(work: Filter) -> Callable[[], Any]:
 def _call(engine: str, work: Filter) -> Callable[[], Any]:
     if engine in _PEERS:
         return _opencv(work) if engine == "opencv" else _fft(work)
-    options: dict[str, Any] = {
-        "stride": work.stride,
-        "padding_mode": "reflect",
-        "layout": "NHWC",
-        "dtype": work.result_type,
-        "exact": engine != "inexact",
-    }
+    options = work.options | {"exact": engine != "inexact"}
     if engine == "conv2d":
         return functools.partial(fastequi.conv2d, work.image(), work.kernel(), **options)
     return functools.partial(fastequi.Conv2d(work.kernel(), **options), work.image())

@@ -33,6 +33,11 @@ class Counts:
     masked_stores: float = _price(avx512=0.3, avx2=8.2)  # on top of a tile's store, or of a copy
     tiles: float = _price(avx512=1.1, avx2=12)
     sites: float = _price(avx512=5.2, avx2=3.3)  # listed
+    # Passes over rows
+    row_taps: float = _price(avx512=1.1, avx2=0.6)  # a multiply-add with a load of its own
+    shifted_taps: float = _price(avx512=0.5, avx2=0.1)  # on top of that, if it is not aligned
+    row_sums: float = _price(avx512=2, avx2=1.5)
+    bands: float = _price(avx512=40, avx2=40)
     # Copies
     copied_vectors: float = _price(avx512=3.2, avx2=2.5)
     transposed_vectors: float = _price(avx512=3.9, avx2=3.6)

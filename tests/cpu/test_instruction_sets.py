@@ -14,7 +14,7 @@ needs_x86 = pytest.mark.skipif(target.NAME == "NEON", reason="every 64-bit Arm c
 
 @needs_avx512
 def test_the_kernels_under_avx2():
-    names = "kernels", "exact_fft", "inexact", "variants"
+    names = "kernels", "exact_fft", "inexact", "passes", "variants"
     files = [TESTS / "cpu" / f"test_{name}.py" for name in names]
     arguments = "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files
     assert " passed" in output_of(start_python(*arguments, PYTEST_ADDOPTS=None, **AVX2))

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from structures import SHAPES, bell, binomial, box, image, modelled, odd, separable, symmetric
 from summation_model import modelled_conv2d
-from support import assert_same, channels_first, guarded, in_layout, noise
+from support import VIEWS, assert_same, channels_first, guarded, in_layout, noise
 
 import fastequi as fe
 from fastequi import Conv2d, reference
 from fastequi.cpu.conv import passes
+from fastequi.kernels.cpu.conv import bands
 
 LAYOUTS = "NCHW", "NHWC"
 ORDERED = [(make, shape) for make in (separable, box, symmetric, odd) for shape in SHAPES[make]]
@@ -40,10 +41,10 @@ def test_leaving_zeros_out_keeps_the_plain_order(each_algorithm, rng):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("make", [separable, box])
+@pytest.mark.parametrize(("make", "dtype"), [(separable, "f4"), (box, "f4"), (box, "u1")])
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (3, 2), (40, 1)])
-def test_strips_give_the_same_bits(monkeypatch, rng, make, stride, dilation, layout):
-    x, kernel = in_layout(noise(rng, (3, 50, 330)), layout), make(rng, (13, 21))
+def test_strips_give_the_same_bits(monkeypatch, rng, make, dtype, stride, dilation, layout):
+    x, kernel = in_layout(image(rng, (3, 50, 330), dtype), layout), make(rng, (13, 21))
     options = {"stride": stride, "dilation": dilation, "layout": layout, "padding_mode": "circular"}
     expected = Conv2d(kernel, **options)(x)
     monkeypatch.setattr(passes, "STRIP_BYTES", 1)
@@ -94,6 +95,28 @@ def test_every_width_stays_inside_its_arrays(each_algorithm, rng, dtype, layout)
 )
 def test_each_recipe_and_type_is_chosen(weight, x_type, options, expected):
     assert expected in planned(weight, x_type=x_type, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("weight", "x_type", "method", "in_place"),
+    [
+        (np.outer(bell(15), bell(15)), "f4", bands.SLIDING, True),
+        (np.outer(bell(15), bell(15)), "u1", bands.SLIDING, False),
+        (binomial(None, (3, 3)), "u1", bands.SLIDING, True),
+        (np.ones((31, 31)) / 961, "u1", bands.RUNNING, True),
+        (np.ones((31, 31)) / 961, "f4", bands.SLIDING, False),
+    ],
+)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_how_columns_are_summed(monkeypatch, rng, weight, x_type, method, in_place, layout):
+    styles, routine = set(), passes.passes
+    monkeypatch.setattr(passes, "passes", lambda style: styles.add(style) or routine(style))
+    x = in_layout(image(rng, (3, 401, 333), x_type), layout)
+    layer = Conv2d(weight, padding_mode="reflect", padding=(0, 9), layout=layout)
+    results = [layer(guarded(x, side)) for side in ("start", "end")]
+    assert (method, in_place) in {(style.down, bool(style.reads)) for style in styles}
+    for y in results:
+        assert_same(y, layer(VIEWS["spaced"](x.astype("f4"))))  # which is staged, in floats
 
 
 def test_colour_is_not_turned():

@@ -62,7 +62,7 @@ def _symmetric(shape: Shape) -> list[Sum]:
     return [*sums, Sum(ACROSS, terms)]
 
 
-def _box(shape: Shape, copies_line: bool) -> list[Sum]:
+def _box(shape: Shape, copies_line: bool, runs_down: bool) -> list[Sum]:
     sums: list[Sum] = []
 
     def along(cells: int, source: int, stages: tuple[int, int]) -> None:
@@ -77,17 +77,25 @@ def _box(shape: Shape, copies_line: bool) -> list[Sum]:
             sums.append(Sum(stages[0], terms, BOX_RADIX ** (level + 1) - 1))
         sums.append(Sum(stages[1], [term(level, first) for first, level in pieces]))
 
-    along(shape.rows, INPUT, (LEVEL, LINE))
+    if runs_down:
+        sums.append(Sum(LINE, [Term(INPUT, u, 0, CELL) for u in range(shape.rows)]))
+    else:
+        along(shape.rows, INPUT, (LEVEL, LINE))
     if copies_line:
         sums.append(Sum(ACROSS, [Term(len(sums) - 1, 0, 0, ONE)]))
     along(shape.columns, len(sums) - 1, (ACROSS, ACROSS))
     return sums
 
 
+def is_column(each: Sum, rows: int) -> bool:
+    """Whether it takes one cell from each row of the window, in order."""
+    return [term[:3] for term in each.terms] == [(INPUT, row, 0) for row in range(rows)]
+
+
 @functools.lru_cache(64)
-def recipe(kind: int, shape: Shape, has_strips: bool) -> list[Sum]:
+def recipe(kind: int, shape: Shape, has_strips: bool, runs_down: bool) -> list[Sum]:
     """The last sum is the result. A sum's sources all lie alike, which strips' lines do not."""
     if kind == structure.BOX:
-        return _box(shape, copies_line=has_strips)
+        return _box(shape, has_strips, runs_down)
     makers = {structure.SEPARABLE: _separable, structure.SYMMETRIC: _symmetric}
     return makers.get(kind, _plain)(shape)

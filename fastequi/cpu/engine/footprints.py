@@ -18,6 +18,7 @@ from ..costs import Counts
 from .blocking import Blocking
 
 _NOTHING = Footprint(0, 0, 0)
+NOTHING_AHEAD = Ahead(0, _NOTHING, _NOTHING, False, *[Extent(0, 0, 0, 0, 0)] * 2)
 
 
 def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -16,7 +16,7 @@ from ...kernels.rules.axes import Axes
 from ...kernels.rules.structure import BOX_CHAIN
 from ...problem.arrays import View
 from ...problem.dtypes import format_of
-from ...problem.geometry import Slide, ceil_div, round_up
+from ...problem.geometry import ceil_div, round_up
 from ...program import toolkit
 from ...program.steps import Step
 from ..conv import analysis
