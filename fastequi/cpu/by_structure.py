@@ -1,8 +1,11 @@
 """Put off planning a convolution until its weight's values are known, if they could matter."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ..problem.structure import Structure
 from ..program.executable import Buffers, Shared
@@ -10,7 +13,9 @@ from ..program.steps import Program, one_step
 from .backend import SMALL_BYTES, CpuExecutable
 from .conv import analysis
 
-_STRUCTURES = 16  # for which one call of a function keeps plans
+_Plans = Callable[[Structure | None], CpuExecutable]
+_NOTHING = None, None, ()
+_REMEMBERED = 16  # structures, and small weights
 _MOST_KEPT_BYTES = 1 << 20  # of a structured weight, which is quicker to compare than to analyse
 
 
@@ -28,6 +33,22 @@ def _planned(program: Program, available: int, structure: Structure | None) -> C
     return CpuExecutable(program, available)
 
 
+def _structure(program: Program, weights: Buffers) -> Structure | None:
+    found = analysis.find(program.problem, *weights)
+    return found and found.structure
+
+
+def _for_content(program: Program, plans: _Plans, *content: bytes) -> CpuExecutable:
+    """For the bytes of a weight and of any bias, which no other thread can change.
+
+    It holds them if they have a structure.
+    """
+    specs = zip(program.call.weights, content, strict=False)
+    weights = tuple(np.ndarray(spec.shape, spec.dtype, data) for spec, data in specs)
+    structure = _structure(program, weights)
+    return plans(structure).keep(weights, {}) if structure else plans(None)
+
+
 class _ByStructure:
     """It stands in for an `Executable`, and has one for each structure that it has met."""
 
@@ -35,34 +56,34 @@ class _ByStructure:
 
     def __init__(self, program: Program, available: int) -> None:
         self.program, self.shape, self.dtype = program, *program.result[:2]
-        self._plans = functools.lru_cache(_STRUCTURES)(
+        self._plans = functools.lru_cache(_REMEMBERED)(
             functools.partial(_planned, program, available)
         )
-        self._weight_bytes = sum(weight.nbytes for weight in program.call.weights)
-        self._last: Any = None, None  # the weights' bytes, and an executable that holds them
-
-    def _structure(self, weights: Buffers) -> Structure | None:
-        found = analysis.find(self.program.problem, *weights)
-        return found and found.structure
+        size = sum(weight.nbytes for weight in program.call.weights)
+        self._is_small, self._may_keep = size <= SMALL_BYTES, size <= _MOST_KEPT_BYTES
+        # A loop often takes turns with a few kernels of one shape, such as Sobel's two.
+        self._for_content = functools.lru_cache(_REMEMBERED if self._is_small else 0)(
+            functools.partial(_for_content, program, self._plans)
+        )
+        self._last: Any = _NOTHING  # the weights' bytes, and their executable's `run` and `kept`
 
     def keep(self, weights: Buffers, shared: Shared) -> CpuExecutable:
-        bound = self._plans(self._structure(weights)).keep(weights, shared)
+        bound = self._plans(_structure(self.program, weights)).keep(weights, shared)
         bound.device = self.device
         return bound
 
     def run(self, buffers: Buffers) -> None:
-        weights, (last_content, executable) = buffers[2:], self._last
-        is_compared = last_content or self._weight_bytes <= SMALL_BYTES
-        content = [weight.tobytes() for weight in weights] if is_compared else None
-        if content is None or content != last_content:
-            if self._structure(weights) is None:
-                executable = self._plans(None)
-            else:  # on a copy, which no other thread can change between the plan and its table
-                weights = tuple(weight.copy() for weight in weights)
-                executable, content = self.keep(weights, {}), [each.tobytes() for each in weights]
-            most = _MOST_KEPT_BYTES if executable.kept else SMALL_BYTES
-            self._last = (content, executable) if self._weight_bytes <= most else (None, None)
-        executable.run(buffers[:2] + executable.kept if executable.kept else buffers)
+        last_content, run, kept = self._last
+        if last_content or self._is_small or _structure(self.program, buffers[2:]):
+            content = buffers[2].tobytes(), buffers[3].tobytes() if len(buffers) > 3 else b""
+            if content != last_content:
+                executable = self._for_content(*content)
+                run, kept = executable.run, executable.kept
+                is_kept = self._is_small or (self._may_keep and kept)
+                self._last = (content, run, kept) if is_kept else _NOTHING
+            run(buffers[:2] + kept if kept else buffers)
+        else:
+            self._plans(None).run(buffers)
 
     def run_on(self, stream: int | None, buffers: Buffers) -> None:
         self.run(buffers)

@@ -80,8 +80,8 @@ def _in_floats(problem: Problem, kernels: Array, biases: Array) -> Findings | No
             return Findings(structure, kernels, descriptions, biases)
     if kinds != bytes([PLAIN]) and (exact or PLAIN not in kinds):
         return Findings(Structure(kinds, exact), kernels, descriptions, biases)
-    may_skip = kinds == bytes([PLAIN]) and _is_one_chain(problem) and kernels.size <= _MOST_COMPARED
-    if may_skip and 2 * np.count_nonzero(kernels) <= kernels.size:
+    is_sparse = kernels.size <= _MOST_COMPARED and 2 * np.count_nonzero(kernels) <= kernels.size
+    if is_sparse and kinds == bytes([PLAIN]) and _is_one_chain(problem):
         structure = Structure(kinds, False, nonzeros=_nonzeros(kernels))
         return Findings(structure, kernels, descriptions, biases)
     return None

@@ -41,6 +41,7 @@ from .tap_tables import TapList, TapTables
 _NAMES = {PLAIN: "nonzero taps", SEPARABLE: "separable", BOX: "box", SYMMETRIC: "symmetric"}
 _WIDE_BYTES = 2048  # a row that is long enough to be read from memory at full speed
 _MOST_CONVERTED_TAPS = 9  # in place, each band converts its rows again
+_LEAST_TURNED_PLANES = 8
 STRIP_BYTES = L2_BYTES
 _MOST_LINES_BYTES = 2 << 20
 
@@ -215,6 +216,7 @@ class PlanePasses(Planner):
         runs.append(ceil_div(block.columns * self.dropped * self.pixel, len(self.style.kept)))
         for (stage, work), count in zip(self.tile_work, runs, strict=True):
             bands = planes * ceil_div(rows if stage == LEVEL else block.rows, BAND)
+            count = ceil_div(count, BAND) if block.rows == 1 and stage != LEVEL else count
             vectors = bands * count * BAND * RUN_BYTES / VECTOR_BYTES
             counts.multiply_adds += vectors * work.multiply_adds
             counts.row_taps += vectors * work.row_taps
@@ -319,6 +321,7 @@ class PlanePasses(Planner):
             is_finite=self.is_finite,
             clear=fill(8) if self.dtype.kind == "f" else 0,
             zero=tables.add([0]),
+            fills_zeros=not any(slide.fill for slide in problem.slides),
             sums_at=sums_at,
             sums=scratch.sums,
             out=problem.out.strides,
@@ -339,8 +342,10 @@ class InterleavedPasses(PlanePasses):
     is_interleaved = True
 
     def __init__(self, problem: Problem, available: int) -> None:
-        if not problem.x.is_interleaved or problem.outputs > 1:
-            raise Declined("channels are not last, or the layer is not depthwise")
+        if problem.outputs > 1:
+            raise Declined("the layer is not depthwise")
+        if not problem.x.is_interleaved and problem.groups < _LEAST_TURNED_PLANES:
+            raise Declined("there are too few planes to be worth turning")
         if problem.structure and not problem.structure.is_shared:
             raise Declined("the channels differ in kernel or bias")
         super().__init__(problem, available)

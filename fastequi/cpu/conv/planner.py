@@ -31,8 +31,11 @@ class Planner(ABC):
 
     def __init__(self, problem: Problem, available: int, size: int) -> None:
         """`size` is that of a sum, in bytes."""
-        if problem.structure and problem.structure.is_binding and not self.follows_structure:
-            raise Declined("the weight's structure asks for another order of summation")
+        if (structure := problem.structure) and not self.follows_structure:
+            if structure.is_binding:
+                raise Declined("the weight's structure asks for another order of summation")
+            if structure.sum_type and structure.is_shared:  # which spares a first call seconds
+                raise Declined("one kernel of integers is quicker in passes")
         self.problem, self.available = problem, available
         self.size, self.lanes = size, target.lanes(size)
         images, _, rows, columns = problem.out.shape

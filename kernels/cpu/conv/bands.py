@@ -112,6 +112,16 @@ class Band(NamedTuple):
         start, last = first + self.top * lie.advance, self.count - 1 - self.top
         return [start + minimum(last, i) * lie.step for i in range(BAND)]
 
+    def parts(self, length: Value, unit: int) -> tuple[Value, list[Value]]:
+        """A single row is cut into a band of parts: their length, and where each one starts."""
+        part = (length + (BAND * unit - 1)) // (BAND * unit) * unit
+        part = select((self.count - self.top).equals(1), minimum(part, length), length)
+        return part, [minimum(length - part, part * i) for i in range(BAND)]
+
+
+def _moved(rows: list[Value], shifts: list[Value], step: int) -> list[Value]:
+    return [row + shift * step for row, shift in zip(rows, shifts, strict=True)]
+
 
 _TAP = size_of(Tap)
 _Read = Callable[[Value], Value]
@@ -205,21 +215,27 @@ class Plane:
         targets, down = band.rows(first, step.target), self._style.down
         above = band._replace(top=band.top - BAND).rows(first, step.target)[-1]
         is_special = step.method.differs(SHIFTED)
-        if down == SLIDING:
-            is_special &= band.top + BAND <= band.count
+        # A sliding tile reads the rows of a whole band, and a running one cannot take parts.
+        is_special &= band.top + BAND <= band.count if down == SLIDING else band.count > 1
 
         def sweep(start: Any, stop: Value, rows: list[Value], pitch: Any, *forms: str) -> None:
-            below = step.source.step if pitch is None else pitch
+            below, lanes = step.source.step if pitch is None else pitch, self._zero.lanes
             for special in branches(is_special) if down != SHIFTED else [False]:
-                for at in loop(start, stop, self._zero.lanes):
+                length, into = (stop - start + (lanes - 1)) & -lanes, targets
+                sources = rows
+                if not special:
+                    length, shifts = band.parts(length, lanes)
+                    sources = _moved(rows, shifts, int(forms[0][2:]))
+                    into = _moved(targets, shifts, self._size)
+                for at in loop(start, start + length, lanes):
                     read, shift = self._reader(at, *forms), at * self._size
                     if not special:
-                        tile = self._shifted(step, rows, read, self._zero, pitch)
+                        tile = self._shifted(step, sources, read, self._zero, pitch)
                     elif down == SLIDING:
                         tile = self._sliding(step, rows[0], below, read)
                     else:
                         tile = self._running(step, band, rows, below, read, above + shift)
-                    for row, sums in zip(targets, tile, strict=True):
+                    for row, sums in zip(into, tile, strict=True):
                         store(row + shift, sums)
 
         staged = band.rows(self._scratch, step.source), None, self._style.work
@@ -245,7 +261,9 @@ class Plane:
         style, kept, ending = self._style, self._style.kept, stored_type(self._style.writes[0])
         scale, bias = (load(self._table + 8 * n, ending) for n in range(len(Ending._fields)))
         start = self._zero if bias.is_float else self._zero.like(bias)
-        sources = band.rows(self._scratch, step.source)
+        (width, shifts), size = band.parts(width, len(kept)), int(style.writes[-1][2:])
+        sources = _moved(band.rows(self._scratch, step.source), shifts, style.stride * self._size)
+        targets = _moved(targets, shifts, size)
 
         def scaled(sums: Value) -> Value:
             sums = convert(shuffle(sums, sums, kept), style.work, style.writes[0])
@@ -265,4 +283,4 @@ class Plane:
                 for result in results:
                     result.value = divided(result.value)
             for row, result in zip(targets, results, strict=True):
-                store(row + at * int(style.writes[-1][2:]), convert(result.value, *style.writes))
+                store(row + at * size, convert(result.value, *style.writes))

@@ -56,6 +56,7 @@ class Passes(NamedTuple):
     is_finite: int  # whether they always can
     clear: Routine  # 0 if leftovers in scratch cannot be slow to compute with
     zero: Address
+    fills_zeros: int
     sums_at: int
     sums: Axes
     out: Axes
@@ -91,13 +92,14 @@ def _is_finite(start: Value, size: Value, form: str) -> Value:
     return ~any_lane(seen.value)
 
 
-def _clear_once(job: Any, scratch: Value) -> None:
-    """Tiles read past the end of a row, where subnormals would slow them."""
+def _clear_once(job: Any, scratch: Value) -> Value:
+    """Tiles read past the end of a row, where subnormals would slow them. True if it did so now."""
     memo = scratch - MEMO_BYTES
-    with when(job.clear.differs(0) & load_record(memo, int).equals(0)):
+    with when(clears := job.clear.differs(0) & load_record(memo, int).equals(0)):
         store_record(memo, 1)
         words, nowhere = Axes(1, 1, 1, job.sums_at // 8), Axes(0, 0, 0, 0)
         call_routine(job.clear, Copy(words, job.zero, nowhere, scratch, Axes(0, 0, 0, 8)))
+    return clears
 
 
 @task_routine("x", "weights", "out")
@@ -120,7 +122,7 @@ def passes(task: Any, style: Style) -> None:
         corner = Axes(at.images, at.groups, at.rows, at.columns * job.columns.stride + left)
         extent = Axes(block.images, block.groups, block.rows, count)
         with when(count > 0):
-            stage(job.staging, task.x, to, corner, extent)
+            stage(job.staging, task.x, to, corner, extent, keep_fill=has_fill)
 
     def recipe_of(channel: Any) -> tuple[Any, Value]:
         index = select(job.is_shared > 0, 0, start.channels + channel)
@@ -155,7 +157,7 @@ def passes(task: Any, style: Style) -> None:
             plane.into_result(last, band, targets, width, job.divisor, streams, job.ahead.streams)
 
     with when(recipe_of(0)[0].pass_count > 0):
-        _clear_once(job, task.scratch)
+        has_fill = _clear_once(job, task.scratch) & (job.fills_zeros > 0) & (cells <= job.strip)
         start_streams(job.ahead, job.grid, task, at, streams)
         for left in loop(0, cells, job.strip):
             strip = minimum(job.strip, cells - left)
