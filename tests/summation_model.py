@@ -21,7 +21,7 @@ def modelled_conv2d(padded, weight, bias, stride=1, dilation=1):
     groups, result_type, area = padded.shape[1] // inputs, padded.dtype, height * width
     is_broad = area > 256 and min(height, width) >= 8
     is_large = is_broad or area > 384
-    is_compensated = area > 384 if result_type == "f8" else area > 16384 or height > 2048
+    is_compensated = is_large if result_type == "f8" else area > 16384 or height > 2048
     sum_type = np.dtype("f8") if is_large else result_type
     span = dilation * (height - 1) + 1, dilation * (width - 1) + 1
     windows = np.lib.stride_tricks.sliding_window_view(padded.astype(sum_type), span, (2, 3))

@@ -43,7 +43,7 @@ def is_large(height: int, width: int) -> bool:
 def is_compensated(height: int, width: int, size: int) -> bool:
     """Whether a result whose precision has `size` bytes is one compensated chain."""
     if size == 8:
-        return height * width > LARGE_AREA
+        return is_large(height, width)
     return height * width > VAST_AREA or height > VAST_HEIGHT
 
 

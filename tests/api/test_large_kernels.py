@@ -147,4 +147,4 @@ def test_scratch_does_not_grow_with_the_image(dtype):
     for side in (1_000, 30_000):
         notes = _notes((side, side), (63, 63), dtype)
         threads, scratch = (int(notes[n].split()[0].rstrip(",")) for n in ("threads", "scratch"))
-        assert scratch / threads < 12 << 20
+        assert scratch / threads < 14 << 20

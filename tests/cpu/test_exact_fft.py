@@ -107,15 +107,15 @@ def _wrong_outputs(monkeypatch, x, weight, *allowed):
             stubs = {name: stub() for name, stub in idle.items() if name not in allowed}
             return super().compile()._replace(**stubs)
 
-        def prices(self, block):
+        def prices(self, layout):
             dear = {"scatter": "scattered_input", "windows": "flagging"}
             prices = {price: 2**40 for name, price in dear.items() if name not in allowed}
-            return super().prices(block)._replace(**prices)
+            return super().prices(layout)._replace(**prices)
 
-        def depth(self, block):
-            depth = super().depth(block)
-            shallow = depth._replace(slicing=depth.slicing._replace(levels=self.usual_levels))
-            return depth if "more levels" in allowed else shallow
+        def kernels(self, tables, layout):
+            if "more levels" not in allowed:
+                layout.slicing = layout.slicing._replace(levels=self.usual_levels)
+            return super().kernels(tables, layout)
 
     with monkeypatch.context() as patch:
         patch.setattr(algorithms, "ALGORITHMS", [Hobbled])
@@ -127,7 +127,7 @@ def _wrong_outputs(monkeypatch, x, weight, *allowed):
     [
         (["sum_in_order"], "ramp", "cancelling", "f4"),
         (["sum_in_order"], "ramp", "cancelling", "f8"),
-        (["refine"], "noise", "noise", "f4"),
+        (["refine"], "noise", "noise", "f4"),  # by `sum_by_columns`
         (["refine"], "noise", "noise", "f8"),
         (["more levels"], "bright patch", "noise", "f4"),
         (["more levels"], "offset", "cancelling", "f8"),
@@ -154,6 +154,15 @@ def test_whole_numbers_need_no_settling(monkeypatch, rng, dtype, largest):
     x, weight = rng.integers(largest, size=(200, 300)), rng.integers(largest, size=(41, 41))
     x[:, :100] = 0
     assert _wrong_outputs(monkeypatch, x.astype(dtype), weight) == 0
+
+
+def test_twiddles_are_as_close_as_the_bound_takes_them_to_be():
+    mpmath, turn = pytest.importorskip("mpmath"), 4 * 320 * 192
+    numerators = np.arange(0, turn, 97)
+    with mpmath.workprec(100):
+        pairs = zip(numerators.tolist(), transforms._roots(numerators, turn).tolist(), strict=True)
+        error = max(abs(mpmath.expjpi(mpmath.mpf(2 * n) / turn) - root) for n, root in pairs)
+    assert error <= transforms.TWIDDLE_UNITS * 2.0**-53
 
 
 def test_a_blurred_star_field_has_exact_zeros_and_no_negative_pixel(rng):

@@ -1,16 +1,21 @@
 """How far an FFT's estimate may lie from the defined sum. docs/large-kernels.md derives it."""
 
+import functools
 import math
 from typing import NamedTuple
+
+import numpy as np
 
 from ...kernels.cpu.fft.levels import MOST_LEVELS
 from ...kernels.cpu.fft.settle import UNIT_ROUNDOFF
 from ...kernels.rules.local import Filter
+from ...problem.dtypes import DType
 from ...problem.geometry import ceil_div
 from .transforms import Points, rounding_units
 
 _HIGHER_ORDERS = 1.01
 _SPARE_BITS = 44  # that the deepest level of a compensated sum gains over the first
+_NEAR_ZERO = 10  # the mean of 1 / |y| over noise of RMS 1, down to where every output fails
 
 
 def order_error(shape: Filter) -> float:
@@ -44,8 +49,10 @@ class Slicing(NamedTuple):
     weight_norm: float
 
 
-def slicing(error: float, cells: int, taps: int, is_compensated: bool) -> Slicing:
-    """For a `transform_error`, and so many values of x and of the kernel in all channels."""
+@functools.lru_cache(256)
+def slicing(points: Points, shape: Filter) -> Slicing:
+    error, is_compensated = transform_error(points, shape.channels), shape.is_compensated
+    cells, taps = (shape.channels * n for n in (2 * math.prod(points), shape.rows * shape.columns))
     for bits in range(24, 0, -1):
         ratio = 2.0**-bits
         levels = min(1 + ceil_div(_SPARE_BITS, bits), MOST_LEVELS) if is_compensated else 2
@@ -57,3 +64,12 @@ def slicing(error: float, cells: int, taps: int, is_compensated: bool) -> Slicin
         if k >= 1:
             break
     return Slicing(levels, ratio, k * x_tail, k * weight_tail)
+
+
+def failures(points: Points, shape: Filter, levels: int, result: DType) -> float:
+    """About what share of the outputs of noise fail the rounding test on so many levels."""
+    _, ratio, x_norm, weight_norm = slicing(points, shape)
+    sliced = ratio ** (levels - 1) / (x_norm * weight_norm)
+    error = (sliced if levels > 1 else transform_error(points, shape.channels)) + order_error(shape)
+    norms_over_rms = math.sqrt(2 * math.prod(points) * shape.channels)
+    return float(_NEAR_ZERO * error * norms_over_rms / np.finfo(result).epsneg)

@@ -13,7 +13,10 @@ from ...kernels.cpu.fft.fourier import POINT_BYTES, RADICES, Pass, Tile, Transfo
 from ...problem.dtypes import DType
 
 ODD_FACTORS = 1, 3, 5  # a transform's length is one of these times a power of two
-_ROUNDING_UNITS = {2: 6, 4: 7, 8: 11, 3: 14, 5: 20}  # for one pass
+# Errors in unit roundoffs. Twiddles are made in long doubles, which may be no wider than a float64.
+_BUTTERFLY_UNITS = {2: 1, 4: 2, 8: 5, 3: 9, 5: 15}
+_PRODUCT_UNITS = 2
+TWIDDLE_UNITS = 1 if np.finfo(np.longdouble).nmant >= 63 else 3
 
 Points = tuple[int, int]  # a tile's complex rows, each of which holds two real ones, and columns
 
@@ -30,7 +33,9 @@ def radices(points: int) -> tuple[int, ...]:
 @functools.cache
 def rounding_units(points: int) -> int:
     """A bound on a transform's relative error, in unit roundoffs; see docs/large-kernels.md."""
-    return sum(_ROUNDING_UNITS[radix] for radix in radices(points))
+    return sum(
+        _BUTTERFLY_UNITS[radix] + _PRODUCT_UNITS + TWIDDLE_UNITS for radix in radices(points)
+    )
 
 
 def strip_bytes(points: Points) -> int:
@@ -44,8 +49,10 @@ def spectrum_bytes(points: Points, size: int) -> int:
 def _roots(numerators: NDArray[np.int64], denominator: int) -> NDArray[np.complex128]:
     """exp(2*pi*i * n/d), from angles of at most an eighth of a turn, where they are accurate."""
     quarters = (8 * numerators + denominator) // (2 * denominator)
-    angles = np.pi / 2 * ((4 * numerators - quarters * denominator) / denominator)
-    roots: NDArray[np.complex128] = np.array([1, 1j, -1, -1j])[quarters % 4] * np.exp(1j * angles)
+    quarter_turn = 2 * np.arctan(np.longdouble(1))
+    angles = quarter_turn * (4 * numerators - quarters * denominator) / denominator
+    nearby = np.cos(angles).astype(float) + 1j * np.sin(angles).astype(float)
+    roots: NDArray[np.complex128] = np.array([1, 1j, -1, -1j])[quarters % 4] * nearby
     return roots
 
 
@@ -79,7 +86,7 @@ def routines(size: int) -> list[list[int]]:
     return [[fourier.transform(size, inverse, along) for inverse in both] for along in both]
 
 
-def tile(tables: Tables, points: Points, dtype: DType) -> Tile:
+def tile(tables: Tables, points: Points, dtype: DType, prefetches: bool = False) -> Tile:
     (rows, columns), lanes = points, target.lanes(dtype.itemsize)
     down, ends = _twiddles(rows, np.array([1]), 4)
     across = np.pad(_twiddles(columns, ends, 4 * rows)[0], ((0, 0), (0, 2)))  # as long as a strip
@@ -107,7 +114,7 @@ def tile(tables: Tables, points: Points, dtype: DType) -> Tile:
         offsets = functools.reduce(
             np.add.outer, [np.arange(n) * step for n, step in extents]
         ).ravel()
-        return tables.add(np.pad(offsets, (0, room - len(offsets))))
+        return tables.add(np.pad(offsets, (0, room - len(offsets)))) if prefetches else 0
 
     room = max(
         sum(n // r * fourier.lines_per_butterfly(r) for r in radices(n)) + 2 * n for n in points

@@ -105,19 +105,26 @@ class Block:
             for cell in loop(0, self.geometry.end, self.lanes):
                 results, is_sure = judge(cell)
                 is_pending = ~is_sure & self.bytes(self.geometry.wanted, cell).differs(0)
-                kept = select(is_sure, results, self.zero).bits()
-                store(self.result(cell), select(is_pending, PENDING, kept))
+                # Cells of no use are cleared, lest they look pending.
+                marks = is_pending.cast("sext", results.bits().element)
+                store(self.result(cell), select(is_sure, results.bits(), marks))
                 yield cell, is_pending
 
         self._relist(judged())
 
-    def revisit(self, settle: Callable[[Value], None]) -> None:
-        """Let `settle(cell)` store the result of each pending output that it can."""
+    def revisit(self, settle: Callable[[Value], None], most_lanes: int | None = None) -> None:
+        """Let `settle(cell)` store the result of each pending output that it can.
+
+        A vector with more than `most_lanes` of them is passed over.
+        """
 
         def visited() -> Iterator[tuple[Value, Value]]:
             for index in loop(0, load_record(self.arrays.pending, Pending).vectors):
                 first = load_record(self.listed(index), int)
-                for cell in loop(first, first + self.lanes):
+                is_visited = count_lanes(self.is_pending(first, self.lanes)) <= (
+                    most_lanes or self.lanes
+                )
+                for cell in loop(first, first + select(is_visited, self.lanes, 0)):
                     with when(self.is_pending(cell)):
                         settle(cell)
                 yield first, self.is_pending(first, self.lanes)

@@ -22,8 +22,8 @@ from .survey import LARGEST, Survey, common_unit, norm
 from .weights import Kernel, coarsest_grid
 
 _PEAK_OVER_RMS, _OUTLIER_OVER_RMS = 16, 6  # a tile with such a peak is searched for such values
-_QUIET_WINDOW = 2.0**-12  # of a tile's magnitudes: a grid that only less could use is ignored
-_HABIT = 4  # blocks that start on the levels at which a hard one ended
+_BELOW_THE_BOUND = 1 / 8  # how far a level's measured error bound may lie under its grid
+_HABIT = 8  # blocks that start on the levels at which a hard one ended
 _FLAGGING_GAIN = 4  # windows are flagged once the pending outputs cost this many times as much
 _NEVER = 2**60  # the price of what cannot be done
 
@@ -76,13 +76,16 @@ class ExactTile(StagedTile):
     def _first_levels(self, kernel: Kernel) -> Value:
         """Fewer than usual are enough if all the sums lie on a coarse grid, as integers do."""
         job, memo = self.job, self.task.scratch - MEMO_BYTES
-        with when(self.unit.value < 0):
-            useless = self.errors.order * self._magnitude(kernel) * _QUIET_WINDOW
-            self.unit.value = common_unit(self.at.x, self.length, useless / kernel.unit)
         levels, grid = Cell(constant(1)), Cell(self.coarsest * kernel.coarsest)
+        ratio = job.kernels.ratio.as_float()
+        with when(self.unit.value < 0):
+            finest = Cell(grid.value * _BELOW_THE_BOUND)
+            for _ in loop(1, job.usual_levels):
+                finest.value *= ratio
+            self.unit.value = common_unit(self.at.x, self.length, finest.value / kernel.unit)
         unit = self.unit.value * kernel.unit
         for _ in loop_while(lambda: (levels.value < job.usual_levels) & (grid.value > unit)):
-            levels.value, grid.value = levels.value + 1, grid.value * job.kernels.ratio.as_float()
+            levels.value, grid.value = levels.value + 1, grid.value * ratio
 
         habit = load_record(memo, _Habit)
         store_record(memo, _Habit(habit.levels, habit.blocks_left - 1))
@@ -113,6 +116,10 @@ class ExactTile(StagedTile):
         error, relative, magnitude, negligible = (Cell(constant(0, F64)) for _ in range(4))
         # A float64 sum errs about as much as one level does, so more need each window's own bound.
         is_local = (levels > 1) & (not self.compensated)
+        with when(
+            (levels > job.usual_levels) & self.unit.value.equals(0)
+        ):  # a finer one counts now
+            self.unit.value = common_unit(self.at.x, self.length, constant(0, F64))
         with when(levels > 0):
             magnitude.value = self._magnitude(kernel)
             with when(is_local):
@@ -144,7 +151,7 @@ class ExactTile(StagedTile):
 
     def make_outputs(self, arrays: Any, kernel: Kernel) -> None:
         job, prices, methods = self.job, self.job.prices, self.job.methods
-        levels = Cell(self._first_levels(kernel))
+        levels, memo = Cell(self._first_levels(kernel)), self.task.scratch - MEMO_BYTES
         is_done, is_marked = (Cell(constant(0).equals(1)) for _ in range(2))
 
         def refining_price() -> Value:
@@ -167,6 +174,10 @@ class ExactTile(StagedTile):
             deeper = levels.value + 1
             other_price = minimum(self._levels_price(deeper), self.scattering_price)
             other_price = select((levels.value > 0) & kernel.is_ordinary, other_price, _NEVER)
+            # Too few to start again for may yet be enough to start the next blocks deeper.
+            step_price = self._levels_price(deeper) - levels.value * prices.level
+            with when((levels.value > 0) & (refining_price() > step_price)):
+                store_record(memo, _Habit(deeper, _HABIT))
             with when(refining_price() <= other_price):
                 unit = self.unit.value * kernel.unit
                 bound = estimates.bound._replace(
@@ -177,7 +188,7 @@ class ExactTile(StagedTile):
             is_done.value = summing_price() <= other_price
             with when(~is_done.value):
                 levels.value = select(self._scatters_sooner(deeper), 0, deeper)
-                store_record(self.task.scratch - MEMO_BYTES, _Habit(levels.value, _HABIT))
+                store_record(memo, _Habit(levels.value, _HABIT))
         call_routine(methods.sum_in_order, arrays)
         with when(is_marked.value):
             call_routine(methods.repeat_windows, arrays)

@@ -56,7 +56,10 @@ class Lines(NamedTuple):
     """Cache lines to prefetch. A table has the offsets of a strip's, and then zeros."""
 
     first: Address
-    offsets: Address
+    offsets: Address  # or 0
+
+
+_NOTHING = Lines(0, 0)
 
 
 class Strip(NamedTuple):
@@ -75,7 +78,7 @@ class Tile(NamedTuple):
     across: Transform
     strip_bytes: int
     spectrum_bytes: int
-    # Tables for `Lines`, of a strip of:
+    # Tables for `Lines`, or 0 for a tile that stays in cache. They are of a strip of:
     real_columns: Address
     spectrum_columns: Address
     spectrum_rows: Address
@@ -169,8 +172,9 @@ def transform(strip: Any, size: int, inverse: bool, has_twiddle_vectors: bool) -
 
     def butterfly(first: Value, leg: Value, twiddles: Value, radix: int) -> None:
         for lines in (strip.sooner, strip.later):
-            for line in range(lines_per_butterfly(radix)):
-                prefetch(lines.first + load_record(lines.offsets + fetched.value, int, line))
+            with when(lines.offsets.differs(0)):
+                for line in range(lines_per_butterfly(radix)):
+                    prefetch(lines.first + load_record(lines.offsets + fetched.value, int, line))
         fetched.value += 8 * lines_per_butterfly(radix)
 
         def twiddled(values: list[Complex]) -> list[Complex]:
@@ -217,13 +221,8 @@ def _turn(
                 store(to + i * POINT_BYTES, vector)
 
 
-def nothing(tile: Any, strip: Value) -> Lines:
-    """Lines that are in cache already."""
-    return Lines(strip, tile.spectrum_rows)
-
-
 def transform_columns(
-    tile: Any, strip: Value, spectrum: Value, column: Value, size: int, later: Lines
+    tile: Any, strip: Value, spectrum: Value, column: Value, size: int, later: Lines = _NOTHING
 ) -> None:
     """The first half of a transform, for a strip that holds the columns from `column` on."""
     sooner = Lines(spectrum + column * POINT_BYTES, tile.spectrum_columns)
@@ -232,19 +231,25 @@ def transform_columns(
 
 
 def invert_columns(
-    tile: Any, strip: Value, spectrum: Value, column: Value, size: int, *ahead: Lines
+    tile: Any,
+    strip: Value,
+    spectrum: Value,
+    column: Value,
+    size: int,
+    sooner: Lines = _NOTHING,
+    later: Lines = _NOTHING,
 ) -> None:
     """The second half of an inverse, which leaves the columns from `column` on in `strip`."""
     _turn(tile, spectrum, column, strip, size, into_strip=True)
-    call_routine(tile.down.inverse, Strip(strip, tile.down, *ahead))
+    call_routine(tile.down.inverse, Strip(strip, tile.down, sooner, later))
 
 
 def transform_rows(
     tile: Any, spectrum: Value, offset: Value, inverse: bool = False, ahead: Sequence[Value] = ()
 ) -> None:
-    """The other half of either, for the strip of rows at `offset`. It fetches two such strips."""
+    """The other half of either, for the strip of rows at `offset`. It fetches up to two others."""
     across = tile.across._replace(twiddles=tile.across.twiddles + offset)
-    sooner, later = (Lines(first, tile.spectrum_rows) for first in ahead or [spectrum + offset] * 2)
+    sooner, later, *_ = *(Lines(first, tile.spectrum_rows) for first in ahead), _NOTHING, _NOTHING
     strip = Strip(spectrum + offset, across, sooner, later)
     call_routine(across.inverse if inverse else across.forward, strip)
 

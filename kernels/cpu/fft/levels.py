@@ -7,8 +7,9 @@ that is coarser than the FFT's error, so rounding recovers it exactly. The last 
 rest, which is tiny, and only it keeps an error. With one level, this is the plain FFT.
 """
 
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ...ir.layout import Address
@@ -24,7 +25,6 @@ from .fourier import POINT_BYTES, Complex, Lines, Tile, load_point, store_point
 from .survey import sum_of_lanes, wide
 
 MOST_LEVELS = 5
-STRIPS = 3  # of columns, that these routines work in
 
 
 class Grids(NamedTuple):
@@ -43,7 +43,7 @@ class Tails(NamedTuple):
     grids: Grids
     spectra: Address  # one for each tail
     squares: Address  # a float64 to add to, for each tail
-    strips: Address
+    strips: Address  # room for one of columns for each level
     watch: Address
 
 
@@ -69,8 +69,15 @@ class Levels(NamedTuple):
     rows: int  # of the tile, that hold outputs
     head: Address  # each output is head + tail. A single level has only a tail
     tail: Address
-    strips: Address
+    strips: Address  # room for one of columns for each level
     watch: Address
+
+
+def _level_counts(levels: Value, size: int) -> Iterator[int]:
+    """Trace a body for each number of levels that there may be."""
+    for count in range(1, MOST_LEVELS + 1 if size == 8 else 2):
+        with when(levels.equals(count)):
+            yield count
 
 
 def _rounded(values: Value, grid: Value, scale: Any = 1) -> Value:
@@ -115,9 +122,7 @@ def transform_tails(job: Any, size: int) -> None:
             coarse = grid.value
             fill(strip, level, tail)
             spectrum = job.spectra + level * tile.spectrum_bytes
-            fourier.transform_columns(
-                tile, strip, spectrum, column, size, fourier.nothing(tile, strip)
-            )
+            fourier.transform_columns(tile, strip, spectrum, column, size)
             grid.value *= job.grids.ratio.as_float()
         fourier.transform_columns(tile, whole, job.spectra, column, size, later)
 
@@ -162,10 +167,9 @@ def multiply(job: Any, size: int) -> None:
                 own = channel + level * tile.spectrum_bytes
                 ahead = job.weights + own + rows, job.x + own + rows + tile.strip_bytes
                 fourier.transform_rows(tile, job.x + own, rows, ahead=ahead)
-            for levels in range(1, MOST_LEVELS + 1 if size == 8 else 2):
-                with when(job.levels.equals(levels)):
-                    for is_first in branches(channel.equals(0)):
-                        add_channel(rows, channel, levels, is_first)
+            for levels in _level_counts(job.levels, size):
+                for is_first in branches(channel.equals(0)):
+                    add_channel(rows, channel, levels, is_first)
         for level in loop(0, job.levels):
             product = job.product + level * tile.spectrum_bytes
             ahead = tuple(
@@ -174,7 +178,7 @@ def multiply(job: Any, size: int) -> None:
             fourier.transform_rows(tile, product, rows, inverse=True, ahead=ahead)
 
 
-def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+def _two_sum(a: Value, b: Value) -> tuple[Value, Value]:
     """a + b, and exactly what its rounding lost."""
     rough = a + b
     added = rough - a
@@ -185,53 +189,41 @@ def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
 def add_levels(job: Any, size: int) -> None:
     """The second half of the inverse transforms, and their sum."""
     tile, real, lanes = load_record(job.tile, Tile), FLOATS[size], target.lanes(size)
-    strip, heads, tails = (job.strips + i * tile.down.points * POINT_BYTES for i in range(STRIPS))
     scale, bias, last_grid = (
         bits.as_float().cast("fptrunc", real) for bits in (job.scale, job.bias, job.last_grid)
     )
-    last = job.grids.levels - 1
+    strip_bytes, last = tile.down.points * POINT_BYTES, job.grids.levels - 1
 
-    def vector(address: Value) -> Value:
-        return load(address, real, lanes)
-
-    def add_exact_level(grid: Value, is_first: bool) -> None:
-        for _, at in fourier.strip_rows(tile, job.rows):
-            head, tail = _rounded(vector(strip + at), grid, scale), constant(0, real, lanes)
-            if not is_first:
-                head, lost = two_sum(vector(heads + at), head)
-                tail = vector(tails + at) + lost
-            store(heads + at, head)
-            store(tails + at, tail)
-
-    def add_last_level(column: Value, is_only: bool, rounds: bool) -> None:
+    def add(column: Value, levels: int, rounds: bool) -> None:
+        grids = [job.grids.coarsest.as_float()]
+        while len(grids) < levels - 1:
+            grids.append(grids[-1] * job.grids.ratio.as_float())
         for row, at in fourier.strip_rows(tile, job.rows):
-            values, to = vector(strip + at), (row * tile.across.points + column) * size
-            values = _rounded(values, last_grid, scale) if rounds else fma(values, scale, bias)
-            if not is_only:
-                store(job.head + to, vector(heads + at))
-            store(job.tail + to, values if is_only else vector(tails + at) + values)
-
-    def invert(level: Value, column: Value, target: Value) -> None:
-        spectrum = job.product + level * tile.spectrum_bytes
-        following = select(
-            level < last, spectrum + tile.spectrum_bytes, job.product + lanes * POINT_BYTES
-        )
-        sooner = Lines(target + column * size, tile.real_columns)
-        later = Lines(following + column * POINT_BYTES, tile.spectrum_columns)
-        fourier.invert_columns(tile, strip, spectrum, column, size, sooner, later)
-
-    def either(condition: Value) -> Any:
-        return branches(condition) if size == 8 else [False]
+            *leading, rest = (
+                load(job.strips + at + i * strip_bytes, real, lanes) for i in range(levels)
+            )
+            tail = _rounded(rest, last_grid, scale) if rounds else fma(rest, scale, bias)
+            to = (row * tile.across.points + column) * size
+            if leading:
+                head, *others = map(functools.partial(_rounded, scale=scale), leading, grids)
+                for other in others:
+                    head, lost = _two_sum(head, other)
+                    tail += lost
+                store(job.head + to, head)
+            store(job.tail + to, tail)
 
     for column in loop(0, tile.across.points, lanes):
         checkpoint(job.watch)
-        grid = Cell(job.grids.coarsest.as_float())
-        for level in loop(0, last) if size == 8 else ():
-            invert(level, column, job.head)
-            for is_first in branches(level.equals(0)):
-                add_exact_level(grid.value, is_first)
-            grid.value *= job.grids.ratio.as_float()
-        invert(last, column, job.tail)
-        for has_others in either(last > 0):
-            for rounds in either(last_grid > 0):
-                add_last_level(column, not has_others, rounds)
+        for level in loop(0, job.grids.levels):
+            spectrum = job.product + level * tile.spectrum_bytes
+            following = select(
+                level < last, spectrum + tile.spectrum_bytes, job.product + lanes * POINT_BYTES
+            )
+            sums = select(level < last, job.head, job.tail) + column * size
+            sooner = Lines(sums, select(level >= last - 1, tile.real_columns, 0))
+            later = Lines(following + column * POINT_BYTES, tile.spectrum_columns)
+            strip = job.strips + level * strip_bytes
+            fourier.invert_columns(tile, strip, spectrum, column, size, sooner, later)
+        for levels in _level_counts(job.grids.levels, size):
+            for rounds in branches(last_grid > 0) if size == 8 else [False]:
+                add(column, levels, rounds)

@@ -1,13 +1,14 @@
 """Keep the estimates that can round only one way, and make the other outputs from their windows."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
-from ...ir.trace import FLOATS, Cell, Value, constant, fma, loop, minimum, select, when
+from ...ir.trace import FLOATS, Cell, Value, branches, constant, fma, loop, minimum, select, when
 from ..engine.compiler import traced_routine
 from ..engine.copy import vectors
 from ..engine.interrupts import checkpoint
-from ..engine.memory import load, prefetch, store
+from ..engine.memory import first_lanes, load, opaque, prefetch, store
 from ..engine.records import load_record
 from .block import Arrays, Block, Pending
 from .survey import power_of_two_below, sum_of_lanes
@@ -36,17 +37,14 @@ class Estimates(NamedTuple):
     arrays: Arrays
     bound: Bound
     has_head: int  # an array that is not in use counts as zeros
-    has_magnitudes: int
-
-
-def _optional(b: Block, array: Value, exists: Value, cell: Value, lanes: int) -> Value:
-    return select(exists > 0, load(array + cell * b.size * exists, b.real, lanes), 0)
+    has_magnitudes: int  # which implies a head
 
 
 def _round(
-    head: Value, tail: Value, error: Value, bias: Value, precision: int
+    head: Value, tail: Value, error: Value, bound: Any, bias: Value, precision: int
 ) -> tuple[Value, Value]:
     """The result, and whether every sum within `error` of head + tail gives it."""
+    error = select(error < bound.negligible, 0, error)
     low, high = ((head + (tail + side)) + bias for side in (-error, error))
     return high, low.cast("fptrunc", FLOATS[precision]).equals(
         high.cast("fptrunc", FLOATS[precision])
@@ -58,19 +56,22 @@ def test_rounding(job: Any, precision: int) -> None:
     b, bound = Block(job.arrays, 8), Bound(*(bits.as_float() for bits in job.bound))
     arrays, bias = job.arrays, b.bias
 
-    def judge(cell: Value) -> tuple[Value, Value]:
-        head = _optional(b, arrays.head, job.has_head, cell, b.lanes)
-        magnitude = (
-            _optional(b, arrays.magnitudes, job.has_magnitudes, cell, b.lanes) + bound.magnitude
-        )
+    def judge(has_head: bool, has_magnitudes: bool, cell: Value) -> tuple[Value, Value]:
+        head = b.vector(arrays.head + cell * b.size) if has_head else b.zero.like(-0.0)
+        magnitude = b.zero.like(bound.magnitude)
+        if has_magnitudes:
+            magnitude += b.vector(arrays.magnitudes + cell * b.size)
         error = fma(magnitude, bound.relative, bound.error)
-        error = select(error < bound.negligible, 0, error)
-        results, is_sure = _round(head, b.vector(b.result(cell)), error, bias, precision)
+        results, is_sure = _round(head, b.vector(b.result(cell)), error, bound, bias, precision)
+        if not has_magnitudes:
+            return results, is_sure
         # A scattered infinity decides the sum, unless the finite terms may overflow too.
         is_decided = ~(abs(head) < math.inf) & (magnitude < _NO_OVERFLOW)
         return select(is_decided, head + bias, results), is_sure | is_decided
 
-    b.rewrite(judge)
+    for has_magnitudes in branches(job.has_magnitudes > 0):
+        for has_head in [True] if has_magnitudes else branches(job.has_head > 0):
+            b.rewrite(functools.partial(judge, has_head, has_magnitudes))
 
 
 def _estimate(b: Block, cell: Value, most: Value) -> tuple[Value, Value, Value, Value]:
@@ -110,17 +111,56 @@ def refine(job: Any, precision: int) -> None:
     def settle(cell: Value) -> None:
         with when(patience.value > 0):
             checkpoint(arrays.watch)
-            most = _optional(b, arrays.magnitudes, job.has_magnitudes, cell, 1) + bound.magnitude
+            own = load(arrays.magnitudes + cell * b.size, b.real)
+            most = select(job.has_magnitudes > 0, own, 0) + bound.magnitude
             head, tail, error, magnitude = _estimate(b, cell, most)
             error = fma(magnitude, bound.relative, error + UNDERFLOW)
-            error = select(error < bound.negligible, 0, error)
-            result, is_sure = _round(head, tail, error, b.bias, precision)
+            result, is_sure = _round(head, tail, error, bound, b.bias, precision)
             is_sure &= error < math.inf
             with when(is_sure):
                 store(b.result(cell), result)
             patience.value += select(is_sure, 1, -1)
 
     b.revisit(settle)
+
+
+@traced_routine(Estimates)
+def sum_by_columns(job: Any) -> None:
+    """In place of `refine`, if each kernel column is a partial sum: make them one in each lane."""
+    b, arrays = Block(job.arrays, 8), job.arrays
+    shape, cells, count = b.filter, [Cell(constant(0)) for _ in range(_CHAINS)], Cell(constant(0))
+
+    def sum_waiting() -> None:
+        checkpoint(arrays.watch)
+        totals = [Cell(b.zero[0]) for _ in cells]
+        for channel in loop(0, shape.channels):
+            for column in loop(0, shape.columns, b.lanes):
+                partials = [Cell(b.zero) for _ in cells]
+                tops = [opaque(b.x(channel, cell.value + column)) for cell in cells]
+                for row in loop(0, shape.rows):
+                    weights = b.vector(b.weight(channel, row, column))
+                    for top, partial in zip(tops, partials, strict=True):
+                        x = b.vector(top + row * b.geometry.pitch * b.size)
+                        partial.value = fma(x, weights, partial.value)
+                is_column = Value(first_lanes(shape.columns - column, b.lanes))
+                for total, partial in zip(totals, partials, strict=True):
+                    for lane in range(b.lanes):
+                        total.value += select(is_column, partial.value, 0)[lane]
+        for cell, total in zip(cells, totals, strict=True):
+            store(b.result(cell.value), total.value + b.bias)
+
+    def settle(cell: Value) -> None:
+        """Outputs wait until there are enough to share the loads of weights."""
+        for index, slot in enumerate(cells):
+            slot.value = select(count.value <= index, cell, slot.value)
+        count.value = (count.value + 1) % _CHAINS
+        store(b.result(cell), b.zero[0])
+        with when(count.value.equals(0)):
+            sum_waiting()
+
+    b.revisit(settle, most_lanes=b.lanes // 2)
+    with when(count.value > 0):
+        sum_waiting()
 
 
 @traced_routine(Arrays)

@@ -18,6 +18,7 @@ from ...ir.trace import (
     minimum,
     select,
     total,
+    when,
 )
 from ..engine import target
 from ..engine.compiler import traced_routine
@@ -84,14 +85,17 @@ def survey(values: Any, size: int, exact: bool) -> None:
     peak, sizes_total, squares = (Cell(constant(0, real, lanes)) for _ in range(3))
     nonzeros, others, nans = (Cell(constant(0)) for _ in range(3))
     for index, count in vectors(values.length, lanes):
-        sizes = abs(load(values.address + index * size, real, lanes, count))
-        others.value += count_lanes(~(sizes < limit))
+        kept = Cell(abs(load(values.address + index * size, real, lanes, count)))
+        is_kept = kept.value < limit
+        with when(any_lane(~is_kept)):
+            others.value += count_lanes(~is_kept)
+            nans.value += count_lanes(~kept.value.equals(kept.value)) if exact else 0
+            kept.value = select(is_kept, kept.value, 0)
         if exact:
-            nans.value += count_lanes(~sizes.equals(sizes))
-            sizes = select(sizes < limit, sizes, 0)
-            peak.value, squares.value = maximum(peak.value, sizes), fma(sizes, sizes, squares.value)
-            sizes_total.value += sizes
-            nonzeros.value += count_lanes(sizes > 0)
+            peak.value = maximum(peak.value, kept.value)
+            sizes_total.value += kept.value
+            squares.value = fma(kept.value, kept.value, squares.value)
+            nonzeros.value += count_lanes(kept.value > 0)
     highest = peak.value[0]
     for lane in range(1, lanes):
         highest = maximum(highest, peak.value[lane])

@@ -41,9 +41,7 @@ def _transform_columns(tile: Any, plane: Any, extent: Any, strip: Value, spectru
             values = load(source, F64, lanes, select(row < rows, columns - column, 0))
             squares.value = fma(select(abs(values) < HUGE, values, math.nan), values, squares.value)
             store(strip + offset, values)
-        fourier.transform_columns(
-            tile, strip, spectrum, column, _SIZE, fourier.nothing(tile, strip)
-        )
+        fourier.transform_columns(tile, strip, spectrum, column, _SIZE)
     return sum_of_lanes(squares.value)
 
 
@@ -77,9 +75,7 @@ def add_spectra(job: Any) -> None:
             fourier.transform_rows(tile, product, rows, inverse=True)
         least = load(bound, F64) * load(tiling.factors + _SIZE, F64) * _MARGIN
         for column in loop(0, kernel[1], lanes):
-            fourier.invert_columns(
-                tile, strip, product, column, _SIZE, *[fourier.nothing(tile, strip)] * 2
-            )
+            fourier.invert_columns(tile, strip, product, column, _SIZE)
             for row, offset in fourier.strip_rows(tile, kernel[0]):
                 sums = load(strip + offset, F64, lanes) * load(tiling.factors, F64)
                 kept = select(abs(sums) >= least, sums, math.nan).cast("fptrunc", F32)
