@@ -1,7 +1,6 @@
 """The path that every public call takes: accept its arrays, find its executable, run, wrap."""
 
 import copy
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -20,7 +19,10 @@ from ..interop.arrays import (
     is_plain_out,
     overlap,
 )
+from ..interop.carriers import Carrier, is_carrier
+from ..interop.regridding import Regridding, to_centres
 from ..problem.arrays import Array, Spec, spec
+from ..problem.convolution import Problem
 from ..problem.meaning import is_chunked
 from ..program.steps import Call, Program
 from .recall import CACHED_PLANS, remembered
@@ -53,6 +55,7 @@ class Operation:
 
     `names` are those of the arrays, for messages: first the `inputs`, then the weights. The first
     decides the result's kind and device. If that is a Dask array, `lazy` takes over the call.
+    If it has coordinates, `regrid` says where they go, given the problem and its shape.
     """
 
     def __init__(
@@ -62,9 +65,12 @@ class Operation:
         names: tuple[str, ...] = ("x", "weight", "bias"),
         inputs: int = 1,
         lazy: Callable[..., Any] | None = None,
+        regrid: Callable[[Problem, tuple[int, ...]], Regridding] = to_centres,
+        remake: Callable[..., "Operation"] | None = None,  # the same function with other options
     ) -> None:
         self.describe, self.options = describe, options
         self.names, self.inputs, self.lazy = names, inputs, lazy
+        self._regrid, self._remake = regrid, remake
         self.plans, self._identity = PLANS, object()  # in keys, where `self` would make a cycle
         self.weights: Arrays = ()  # a layer's, which its calls leave out
         self._shared: Any = None
@@ -91,10 +97,39 @@ class Operation:
 
     def _call_any(self, arrays: Arrays, out: Any, stream: Any) -> Any:
         x, others = arrays[0], arrays[1:]
-        if type(x) is not ndarray and self.lazy and is_chunked(x):
-            return self.lazy(self, x, others + self.weights, out, stream)
+        if type(x) is not ndarray and self.inputs == 1 and is_carrier(x):
+            return self._call_carrier(Carrier(self.names[0], x), others, out, stream)
         x, origin = accept(self.names[0], x, stream)
         return self.call_accepted(x, origin, others, out)
+
+    def _call_carrier(self, x: Carrier, others: Arrays, out: Any, stream: Any) -> Any:
+        """Whatever the result cannot keep is refused before the call writes anything."""
+        options = x.in_unit("fill", self.options)
+        if options is not self.options and self._remake:
+            return self._remake(*options)._call_carrier(x, others, out, stream)
+        others = tuple(
+            as_operand(name, x.in_unit(name, array) if name == "bias" else array)
+            for name, array in zip(self.names[1:], others, strict=False)
+        )
+        problem = self._problem(x.values, others + self.weights)
+        omits = getattr(problem.options, "nan_policy", None) == "omit"
+        values = x.with_nans(problem.types.precision) if omits else x.unmasked()
+        x.check_activation(problem.options.activation)
+        wrap = x.wrapper(self._regrid(problem, values.shape))
+        plain_out = None if out is None else x.plain_out(out)
+        if self.lazy and is_chunked(values):
+            result = self.lazy(self, values, others + self.weights, out, stream)
+        else:
+            result = self.call_accepted(*accept(x.name, values, stream), others, plain_out)
+        return wrap(result) if plain_out is out else out
+
+    def _problem(self, x: Any, weights: Arrays) -> Problem:
+        """It is kept among the plans, since checking a call takes longer than a small one."""
+        specs = tuple(Spec(array.shape, array.dtype) for array in (x, *weights))
+        key = self._identity, specs
+        return self.plans.get(key) or self.plans.add(
+            key, self.program(Call(specs[:1], specs[1:])).problem
+        )
 
     def call_accepted(self, x: Any, origin: Origin, others: Arrays = (), out: Any = None) -> Any:
         arrays: Arrays = (x,)
@@ -140,7 +175,12 @@ class Operation:
 
 def operation(describe: Describe, **keywords: Any) -> Callable[..., Operation]:
     """A function from options to their `Operation`. Equal options give the same one."""
-    return remembered(functools.partial(Operation, describe, **keywords))
+
+    @remembered
+    def with_options(*options: Any) -> Operation:
+        return Operation(describe, *options, remake=with_options, **keywords)
+
+    return with_options
 
 
 class LayerWeights:

@@ -136,8 +136,9 @@ def accept(name: str, value: Any, stream: Any = None) -> tuple[Any, Origin]:
     origin = origin_of(name, value)
     if origin is NUMPY and not isinstance(value, (np.ndarray, list)):
         if is_chunked(value):
+            kind = "array" if type(value).__name__ == "Array" else type(value).__name__
             raise TypeError(
-                f"{name} is a Dask array, which this call does not take; use .compute()"
+                f"{name} is a Dask {kind}, which this call does not take; use .compute()"
             )
         refuse_loading(name, value)
     if stream is not None:

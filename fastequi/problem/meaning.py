@@ -1,5 +1,6 @@
 """Refuse what an array carries beside its numbers, since a result would silently lose it.
 
+`interop/carriers.py` first takes off x whatever a call can honour; this is for all that is left.
 Libraries are known only by the attributes that they give such things, so none is imported.
 """
 
@@ -22,8 +23,9 @@ class _Meaning(NamedTuple):
 
 
 _MASKED = (
-    "{name} is a masked array, whose mask would be ignored. Pass plain values; for missing pixels "
-    "use conv(where(ok, x, 0)) / conv(ok), as under 'Missing pixels' in docs/reference.md"
+    "{name} is a masked array, whose mask would be ignored. With nan_policy='omit', a convolution "
+    "or a layer leaves out the masked cells of x, if that is one array of numpy.ma or astropy. "
+    "Anywhere else pass plain values, as from .filled(value)"
 )
 _MEANINGS = (
     # pandas' `mask` is a method, and netCDF4's is a switch.
@@ -37,9 +39,9 @@ _MEANINGS = (
     _Meaning(
         ("unit", "units"),
         lambda unit, _: str(unit) not in ("", "dimensionless"),
-        "{name} has the unit '{found}', which would be dropped. Convert x, bias and fill to one "
-        "unit and pass plain numbers (.to_value(unit), .m_as(unit), or a CCDData's .data); then "
-        "give the result its unit",
+        "{name} has the unit '{found}', which would be dropped. Pass plain numbers "
+        "(.to_value(unit), .m_as(unit), or a CCDData's .data), with a bias and a fill in x's unit; "
+        "the result is in x's unit times the weight's",
     ),
     _Meaning(
         ("mode",),
@@ -91,12 +93,18 @@ def _layers(value: Any) -> Iterator[Any]:
             value = next((getattr(value, name) for name in _CONTENTS if name in names), None)
 
 
-def refuse_meaning(name: str, value: Any) -> None:
+def masked_error(name: str) -> TypeError:
+    return TypeError(_MASKED.format(name=name))
+
+
+def refuse_meaning(name: str, value: Any, but_masks: bool = False) -> None:
     if type(value) in _PLAIN:
         return
     for layer in _layers(value):
         names = _attributes(layer)
         for attributes, matters, refusal in _MEANINGS:
+            if but_masks and refusal is _MASKED:
+                continue
             for attribute in attributes:
                 found = getattr(layer, attribute, None) if attribute in names else None
                 if found is not None and matters(found, layer):

@@ -1,4 +1,7 @@
-"""What an array carries beside its numbers is never dropped in silence, by any call."""
+"""What an array carries beside its numbers is never dropped in silence, by any call.
+
+These are the refusals. `test_carriers.py` has what is honoured.
+"""
 
 from collections import deque
 
@@ -93,14 +96,17 @@ LAZY_CALLS = {
     "upsample": lambda x: fe.polyphase_upsample2d(x, (0, 0)),
     "locally_connected2d": lambda x: fe.locally_connected2d(x, np.ones((8, 8, 1, 1, 1, 1))),
 }
-IMAGE_CALLS = LAZY_CALLS | {
-    "reference": lambda x: fe.reference.conv2d(x, KERNEL),
-    "plan": lambda x: LAYER.plan(X.shape, X.dtype)(x, np.empty_like(X)),
+TRANSPOSES = {
     "adjoint": LAYER.adjoint,
     "conv_transpose2d": lambda x: fe.conv_transpose2d(x, KERNEL),
+}
+BARE_CALLS = {
+    "reference": lambda x: fe.reference.conv2d(x, KERNEL),
+    "plan": lambda x: LAYER.plan(X.shape, X.dtype)(x, np.empty_like(X)),
     "conv2d_weight_grad": lambda x: fe.conv2d_weight_grad(x, (1, 1), X),
     "check_equivariance": lambda x: fe.check_equivariance(lambda x: x, x),
 }
+IMAGE_CALLS = LAZY_CALLS | TRANSPOSES | BARE_CALLS
 WITH_WEIGHTS = [
     lambda **given: fe.conv2d(X, **given),
     lambda **given: fe.conv2d(da.from_array(X), **given),
@@ -120,10 +126,11 @@ every_carrier = pytest.mark.parametrize(("wrap", "message"), CARRIERS.values(), 
 pytestmark = pytest.mark.filterwarnings("ignore:.*MaskedTensors", "ignore:The unit of the quantity")
 
 
-@every_carrier
-def test_images(wrap, message):
-    x = wrap(X)
-    for name, call in IMAGE_CALLS.items():
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_images(carrier):
+    wrap, message = CARRIERS[carrier]
+    x, is_honoured = wrap(X), carrier in ("CCDData", "Quantity", "percent")
+    for name, call in (BARE_CALLS if is_honoured else IMAGE_CALLS).items():
         is_list_for_plan = name == "plan" and isinstance(x, list)
         with pytest.raises(TypeError, match="must be an array" if is_list_for_plan else message):
             call(x)
@@ -208,7 +215,12 @@ def test_a_lazy_data_array_is_not_loaded():
         raise AssertionError("a chunk was computed")
 
     x = xr.DataArray(da.from_array(X, 4).map_blocks(fail, meta=X[:0, :0]))
-    for call in IMAGE_CALLS.values():
+    for call in LAZY_CALLS.values():
+        assert isinstance(call(x.expand_dims("band")).data, da.Array)
+    for call in TRANSPOSES.values():
+        with pytest.raises(TypeError, match=r"Dask array.*\.compute"):
+            call(x)
+    for call in BARE_CALLS.values():
         with pytest.raises(TypeError, match=r"lazy DataArray.*\.data"):
             call(x)
     assert_same(fe.conv2d(X, xr.DataArray(da.from_array(KERNEL))), fe.conv2d(X, KERNEL))
@@ -238,7 +250,7 @@ def test_palettes(mode):
     ],
 )
 def test_what_loses_no_meaning_is_taken(wrap):
-    assert_same(LAYER(wrap(X)), LAYER(X))
+    assert_same(np.asarray(LAYER(wrap(X))), LAYER(X))
 
 
 def test_missing_values_of_pandas_become_nan():
