@@ -5,12 +5,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from ..interop.regridding import from_centres
 from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
 from ..program.reduction import weight_gradient
 from ..program.transposition import transposition
 from .calls import operation
 
-transposing = operation(transposition, names=("y", "weight", "bias"))
+transposing = operation(transposition, names=("y", "weight", "bias"), regrid=from_centres)
 _differentiating = operation(weight_gradient, names=("x", "grad_output"), inputs=2)
 
 

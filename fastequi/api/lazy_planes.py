@@ -79,7 +79,7 @@ def _gather(
 
 
 def _pool(name: str, layout: str, device: str | None, x: Any) -> Any:
-    return on_one_thread(_pooling(name, layout, device).call, (x,))
+    return on_one_thread(_pooling(name, layout, device).call, (as_array("x", x),))
 
 
 def _largest(*maxima: Array) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..interop.arrays import NUMPY, accept, as_array, placed
+from ..interop.carriers import Carrier, is_carrier
+from ..interop.regridding import by_phase
 from ..problem.meaning import is_chunked
 from ..problem.options import PairLike
 from ..program import toolkit
@@ -36,8 +38,14 @@ def polyphase_downsample2d(
         The samples, and their (N, 2) phases. An input with no batch axis has N = 1.
     """
     sampling = _downsampling(stride, layout, device)
-    if type(x) is not np.ndarray and is_chunked(x):
-        return lazy.resample(sampling, x, phase)
+    if type(x) is not np.ndarray and is_carrier(x):
+        if is_chunked(x):
+            return lazy.resample(sampling, x, phase)
+        carrier = Carrier("x", x)
+        y, phase = polyphase_downsample2d(
+            carrier.unmasked(), stride, phase, layout=layout, device=device
+        )
+        return carrier.wrapper(by_phase(y.ndim, layout))(y), phase
     x, origin = accept("x", x)
     chosen = (
         strongest(x, origin, stride, layout, device) if phase is None else as_array("phase", phase)
@@ -63,6 +71,10 @@ def polyphase_upsample2d(
 ) -> Any:
     """Put `y` back on the grid that `polyphase_downsample2d` took it from, with zeros between."""
     sampling = _upsampling(stride, layout, device)
-    if type(y) is not np.ndarray and is_chunked(y):
-        return lazy.resample(sampling, y, phase)[0]
+    if type(y) is not np.ndarray and is_carrier(y):
+        if is_chunked(y):
+            return lazy.resample(sampling, y, phase)[0]
+        carrier = Carrier("y", y)
+        fine = polyphase_upsample2d(carrier.unmasked(), phase, stride, layout=layout, device=device)
+        return carrier.wrapper(by_phase(fine.ndim, layout))(fine)
     return sampling.call((y, as_array("phase", phase)))
