@@ -63,6 +63,8 @@ def _by_value(value: Any) -> Any:
         return value
     if math.prod(getattr(value, "shape", [math.inf])) > _MOST_ITEMS:
         raise TypeError
+    if hasattr(type(value), "unit"):  # even a pure number is converted: 1 is 100 in per cent
+        raise TypeError
     return _by_value(bare("an option", value).tolist())
 
 
