@@ -111,11 +111,11 @@ class Operation:
             as_operand(name, x.in_unit(name, array) if name == "bias" else array)
             for name, array in zip(self.names[1:], others, strict=False)
         )
-        problem = self._problem(x.values, others + self.weights)
+        problem, regridding = self._outline(x.values, others + self.weights)
         omits = getattr(problem.options, "nan_policy", None) == "omit"
         values = x.with_nans(problem.types.precision) if omits else x.unmasked()
         x.check_activation(problem.options.activation)
-        wrap = x.wrapper(self._regrid(problem, values.shape))
+        wrap = x.wrapper(regridding)
         plain_out = None if out is None else x.plain_out(out)
         if self.lazy and is_chunked(values):
             result = self.lazy(self, values, others + self.weights, out, stream)
@@ -123,13 +123,14 @@ class Operation:
             result = self.call_accepted(*accept(x.name, values, stream), others, plain_out)
         return wrap(result) if plain_out is out else out
 
-    def _problem(self, x: Any, weights: Arrays) -> Problem:
-        """It is kept among the plans, since checking a call takes longer than a small one."""
+    def _outline(self, x: Any, weights: Arrays) -> tuple[Problem, Regridding]:
+        """They are kept among the plans, since checking a call takes longer than a small one."""
         specs = tuple(Spec(array.shape, array.dtype) for array in (x, *weights))
         key = self._identity, specs
-        return self.plans.get(key) or self.plans.add(
-            key, self.program(Call(specs[:1], specs[1:])).problem
-        )
+        if known := self.plans.get(key):
+            return known
+        problem = self.program(Call(specs[:1], specs[1:])).problem
+        return self.plans.add(key, (problem, self._regrid(problem, x.shape)))
 
     def call_accepted(self, x: Any, origin: Origin, others: Arrays = (), out: Any = None) -> Any:
         arrays: Arrays = (x,)

@@ -83,6 +83,8 @@ def _interpolated(values: Any, axis: int, positions: Positions) -> Any:
 
 def _holding_parts(dtype: Any, parts: int) -> Any:
     """A type for values between and beyond those of `dtype`."""
+    if dtype.kind == "O" and not isinstance(dtype, np.dtype):
+        raise TypeError("pandas' periods, intervals and categories have nothing between them")
     if dtype.kind in "iu":
         return np.int64 if parts == 1 else np.float64
     if dtype.kind in "mM" and parts > 1 and isinstance(dtype, np.dtype):

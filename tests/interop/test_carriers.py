@@ -154,6 +154,7 @@ def test_times_stay_exact(times):
         np.arange(10) > 4,
         pd.CategoricalIndex(range(10)),
         pd.interval_range(0, 10),
+        pd.period_range("2020", periods=10, freq="M"),
         pd.MultiIndex.from_product([[0, 1], list("abcde")]),
     ],
     ids=lambda labels: type(labels).__name__,
@@ -220,6 +221,7 @@ def test_a_bias_and_a_fill_are_converted():
         with pytest.raises(TypeError, match="weight has the unit"):
             fe.conv2d(x, KERNEL / u.m)
     assert fe.translate(X * u.mJy, 1, "constant", fill=1 * u.Jy)[0, 0] == 1 * u.Jy
+    assert fe.translate(X * u.percent, 1, "constant", fill=1 * u.one)[0, 0] == 100 * u.percent
 
 
 def test_activations_that_need_pure_numbers():
