@@ -78,25 +78,6 @@ def _errors() -> Iterator[list[str]]:
         yield [name, _algorithm(inexact, x), *(f"{error:.1e}" for error in errors)]
 
 
-def _gaussians() -> Iterator[list[str]]:
-    import cv2
-
-    x = np.random.default_rng(0).standard_normal((_SIDE, _SIDE), np.float32)
-    out = np.empty_like(x)
-    for side in (7, 15, 31, 63):
-        bell = _bell(side)
-        layer = fastequi.Conv2d(np.outer(bell, bell), padding_mode="reflect", exact=False)
-        ours = _milliseconds(functools.partial(layer, x, out))
-        peer = _milliseconds(functools.partial(cv2.sepFilter2D, x, -1, bell, bell, out))
-        yield [
-            f"{side}x{side}",
-            _algorithm(layer, x),
-            f"{ours:.2f}",
-            f"{peer:.2f}",
-            f"{peer / ours:.1f}",
-        ]
-
-
 def _hard_images() -> Iterator[list[str]]:
     rng, size = np.random.default_rng(0), (_SIDE, _SIDE)
     noise, luck, bell = (
@@ -124,9 +105,6 @@ def main() -> None:
     _chart()
     texts = {
         "hard": figures.table(["Image", "ms"], _hard_images()),
-        "gaussians": figures.table(
-            ["Gaussian", "Algorithm", "ms", "OpenCV ms", "Ratio"], _gaussians(), 2
-        ),
         "errors": figures.table(
             ["Weight", "`exact=False` picks", "Its error", "Default", "PyTorch"], _errors(), 2
         ),

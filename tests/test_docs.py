@@ -23,7 +23,14 @@ def run_examples(text):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/reference.md", "docs/exactness.md", "docs/equivariance.md"]
+    "page",
+    [
+        "README.md",
+        "docs/reference.md",
+        "docs/exactness.md",
+        "docs/equivariance.md",
+        "docs/filters.md",
+    ],
 )
 def test_examples(page):
     run_examples((ROOT / page).read_text("utf-8"))
