@@ -1,11 +1,11 @@
-"""Fast 2D convolution on Numba, translation equivariant to the last bit."""
+"""Fast convolution on Numba, translation equivariant to the last bit."""
 
 from typing import TYPE_CHECKING, Any
 
 from . import reference
-from .api.convolution import conv2d
+from .api.convolution import conv1d, conv2d, conv3d
 from .api.gradients import conv2d_weight_grad, conv_transpose2d
-from .api.layer import Conv2d
+from .api.layer import Conv1d, Conv2d, Conv3d
 from .api.local import locally_connected2d
 from .api.plan import Plan
 from .api.pooling import avg_pool2d, blur_pool2d, global_avg_pool2d, global_max_pool2d, max_pool2d
@@ -16,13 +16,17 @@ from .cuda import cuda_available
 
 __version__ = "0.1.0"
 __all__ = [
+    "Conv1d",
     "Conv2d",
+    "Conv3d",
     "Plan",
     "avg_pool2d",
     "blur_pool2d",
     "check_equivariance",
+    "conv1d",
     "conv2d",
     "conv2d_weight_grad",
+    "conv3d",
     "conv_transpose2d",
     "cuda_available",
     "get_num_threads",

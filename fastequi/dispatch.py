@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -78,7 +79,8 @@ def _worthwhile_gpu(program: Program, threads: int) -> tuple[driver.Gpu | None, 
     """The GPU if it repays the copies, and why. Only a convolution has estimates to compare."""
     if not program.is_one_convolution:
         return None, "where x is"
-    here = convolution.proposals(program.problem, threads).best.cycles / CLOCK
+    problem, batches = program.steps[0].problem, math.prod(axis.size for axis in program.repeats)
+    here = batches * convolution.proposals(problem, threads).best.cycles / CLOCK
     size = program.call.inputs[0].nbytes + program.result.nbytes
     travel = _TRAVEL_SECONDS + size / _TRAVEL_BYTES_PER_SECOND
     if here <= travel:
@@ -86,7 +88,7 @@ def _worthwhile_gpu(program: Program, threads: int) -> tuple[driver.Gpu | None, 
     from .cuda import backend, costs
 
     gpu = driver.gpu(None)
-    there = travel + backend.proposals(program.problem, gpu).best.cycles / costs.CLOCK
+    there = travel + batches * backend.proposals(problem, gpu).best.cycles / costs.CLOCK
     why = f"auto: an estimated {here * 1e3:.2g} ms on the CPU, {there * 1e3:.2g} ms by the GPU"
     return gpu if there < here else None, why
 

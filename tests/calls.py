@@ -1,4 +1,4 @@
-"""A Hypothesis strategy for valid calls of `conv2d`."""
+"""Hypothesis strategies for valid calls of a convolution."""
 
 from dataclasses import dataclass
 
@@ -6,32 +6,35 @@ import numpy as np
 from hypothesis import strategies as st
 from support import MODES, in_layout, whole_numbers
 
-from fastequi import Conv2d, conv2d, reference
+import fastequi
 
 
-@dataclass
+@dataclass(repr=False)
 class Call:
     x: np.ndarray
     weight: np.ndarray
     bias: np.ndarray | None
     options: dict
+    rank: int = 2
 
     def __repr__(self):
         arrays = (a if a is None else (a.shape, a.dtype.str) for a in self.arrays)
-        return f"Call({', '.join(map(str, arrays))}, {self.options})"
+        return f"Call({', '.join(map(str, arrays))}, {self.options}, {self.rank})"
 
     @property
     def arrays(self):
         return self.x, self.weight, self.bias
 
     def run(self, **changes):
-        return conv2d(*self.arrays, **self.options | changes)
+        return getattr(fastequi, f"conv{self.rank}d")(*self.arrays, **self.options | changes)
 
     def expected(self, **changes):
-        return reference.conv2d(*self.arrays, **self.options | changes)
+        return getattr(fastequi.reference, f"conv{self.rank}d")(
+            *self.arrays, **self.options | changes
+        )
 
     def layer(self):
-        return Conv2d(self.weight, self.bias, **self.options)
+        return getattr(fastequi, f"Conv{self.rank}d")(self.weight, self.bias, **self.options)
 
 
 def _pairs(values):
@@ -74,3 +77,40 @@ def calls(draw, dtypes=("float32",), values=whole_numbers, modes=MODES):
     bias_shape = draw(st.sampled_from((None, (), (groups * outputs,))))
     bias = None if bias_shape is None else np.asarray(values(rng, bias_shape, dtype))
     return Call(in_layout(x, options["layout"]), weight, bias, options)
+
+
+@st.composite
+def ranked_calls(draw, dtypes=("float32",), values=whole_numbers):
+    """Any rank, any number of leading axes, and a border for each side."""
+    rank = draw(st.sampled_from((3, 1, 2)))
+
+    def each(*choices):
+        return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
+
+    groups, inputs, outputs = draw(st.sampled_from(((1, 1, 1), (1, 3, 2), (3, 1, 1), (2, 2, 9))))
+    kernel, dilation = each(3, 1, 2), each(1, 1, 2)
+    sided = ("constant", "reflect"), ("replicate", "constant"), ("zeros", "symmetric")
+    modes = each(*MODES, "constant", *sided)
+    fills = [(2, 3) if m == "constant" else 2 * ("constant" in m) for m in modes]
+    layouts = ("NCL", "NLC"), ("NCHW", "NHWC"), ("NCDHW", "NDHWC")
+    options = {
+        "stride": each(1, 1, 2),
+        "padding": draw(st.sampled_from(("same", each((0, 0), (1, 2), (6, 7))))),
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": modes,
+        "fill": draw(st.sampled_from((0, tuple(fills)))),
+        "layout": draw(st.sampled_from(layouts[rank - 1])),
+        "flip": draw(st.booleans()),
+    }
+    size = [d * (k - 1) + more for d, k, more in zip(dilation, kernel, each(4, 1, 2), strict=True)]
+    size[-1] += draw(st.sampled_from((0, 17)))
+    leading = draw(st.sampled_from(((2,), (), (1,), (2, 3), (2, 1, 2))))
+    channels = groups * inputs
+    shape = (*size, channels) if options["layout"].endswith("C") else (channels, *size)
+    rng, dtype = np.random.default_rng(draw(st.integers(0, 99))), draw(st.sampled_from(dtypes))
+    shares_kernel = inputs == outputs == 1 and draw(st.booleans())
+    weight = values(rng, kernel if shares_kernel else (groups * outputs, inputs, *kernel), dtype)
+    bias_shape = draw(st.sampled_from((None, (), (groups * outputs,))))
+    bias = None if bias_shape is None else np.asarray(values(rng, bias_shape, dtype))
+    return Call(values(rng, (*leading, *shape), dtype), weight, bias, options, rank)

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fastequi
-from fastequi import Conv2d
 from fastequi.cpu.conv import algorithms
 from fastequi.program.schedule import Declined
 
@@ -47,7 +46,7 @@ def each_algorithm(monkeypatch):
     """Gives the name and a layer of each algorithm that takes a problem."""
     every = list(algorithms.ALGORITHMS)
 
-    def layers(x, weight, bias=None, **options):
+    def layers(x, weight, bias=None, rank=2, **options):
         found = []
         for algorithm in every:
 
@@ -59,7 +58,7 @@ def each_algorithm(monkeypatch):
 
             monkeypatch.setattr(algorithms, "ALGORITHMS", [only])
             with contextlib.suppress(_Refusal):
-                layer = Conv2d(weight, bias, **options)
+                layer = getattr(fastequi, f"Conv{rank}d")(weight, bias, **options)
                 layer.plan(x.shape, x.dtype)
                 found.append(algorithm)
                 yield getattr(algorithm, "__name__", algorithm), layer

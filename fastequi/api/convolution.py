@@ -1,16 +1,35 @@
-"""`conv2d`: the call that takes its weights every time."""
+"""`conv1d`, `conv2d` and `conv3d`: the calls that take their weights every time."""
 
-from typing import Any
+import functools
+import types
+from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..interop.arrays import as_operand
-from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
+from ..problem.options import ActivationLike, FillLike, ModeLike, PaddingLike, PairLike
 from ..program.convolution import convolution
 from . import lazy
 from .calls import operation
 
-convolving = operation(convolution, lazy=lazy.convolve)
+CONVOLVING = {
+    rank: operation(functools.partial(convolution, rank=rank), lazy=lazy.convolve)
+    for rank in (1, 2, 3)
+}
+convolving = CONVOLVING[2]
+Function = TypeVar("Function")
+
+
+def of_rank(function: Function, rank: int, summary: str, **operations: Any) -> Function:
+    """A 2-D function for another number of axes: the same code, which calls these `operations`."""
+    model: Any = function
+    name = model.__name__.replace("2d", f"{rank}d")
+    copy: Any = types.FunctionType(
+        model.__code__, model.__globals__ | operations, name, model.__defaults__
+    )
+    copy.__kwdefaults__, copy.__annotations__ = model.__kwdefaults__, model.__annotations__
+    copy.__qualname__, copy.__doc__ = name, summary
+    return copy
 
 
 def conv2d(
@@ -23,13 +42,14 @@ def conv2d(
     groups: int = 1,
     *,
     padding_mode: ModeLike = "zeros",
-    fill: complex = 0,
+    fill: FillLike = 0,
     activation: ActivationLike = None,
     layout: str | None = None,
     flip: bool = False,
     dtype: DTypeLike | None = None,
     exact: bool = True,
     device: str | None = None,
+    nan_policy: str = "propagate",
     stream: Any = None,
     out: Any = None,
 ) -> Any:
@@ -39,18 +59,21 @@ def conv2d(
 
     Args:
         x: (N, C, H, W), (C, H, W) or (H, W); with `layout="NHWC"` the channels come last.
+            Further leading axes are batches too.
         weight: (O, C/groups, kH, kW), or (kH, kW) to filter each channel separately.
         bias: a scalar, or one value for each output channel.
         stride, dilation: an integer or a pair.
         padding: an integer, (h, w), ((top, bottom), (left, right)), "valid", "same" or "full".
             None is 0 with "zeros" and "same" with any other mode.
         padding_mode: "zeros", "constant" (uses `fill`), "circular", "reflect", "symmetric",
-            "replicate", or a pair for (rows, columns).
+            "replicate", or a pair for (rows, columns), each of which may be a pair for its sides.
+        fill: a number, or one for each axis or side, in the same form.
         activation: "relu", "leaky_relu", ("leaky_relu", slope), "sigmoid", "tanh", "silu", "gelu".
         flip: turn the kernel by 180 degrees, for a true convolution.
         dtype: the result's type. Integer types round and saturate.
         exact: False permits faster algorithms whose rounding depends on position.
         device: None (where `x` lives), "cpu", "cuda", "cuda:N" or "auto".
+        nan_policy: "omit" leaves NaN and masked cells out, and scales the other weights up.
         stream: the CUDA stream to run on.
         out: an array of the result's shape and type, which is filled and returned.
     """
@@ -58,5 +81,27 @@ def conv2d(
         weight = as_operand("weight", weight)
     return convolving(
         stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip, dtype,
-        exact, device,
+        exact, device, nan_policy,
     ).call((x, weight) if bias is None else (x, weight, bias), out, stream)  # fmt: skip
+
+
+conv1d = of_rank(
+    conv2d,
+    1,
+    """`conv2d` along one axis.
+
+    x is (N, C, L), (C, L) or (L,), or has its channels last with `layout="NLC"`. The weight is
+    (O, C/groups, k), or (k,) to filter each channel separately.
+    """,
+    convolving=CONVOLVING[1],
+)
+conv3d = of_rank(
+    conv2d,
+    3,
+    """`conv2d` along three axes.
+
+    x is (N, C, D, H, W), (C, D, H, W) or (D, H, W), or has its channels last with `layout="NDHWC"`.
+    The weight is (O, C/groups, kD, kH, kW), or (kD, kH, kW) to filter each channel separately.
+    """,
+    convolving=CONVOLVING[3],
+)

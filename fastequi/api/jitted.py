@@ -43,10 +43,10 @@ from ..kernels.cpu.engine.records import Tables, load_record
 from ..kernels.ir import storage
 from ..kernels.ir.layout import Address
 from ..kernels.ir.trace import BIT, I64, Cell, Value, constant, loop, select, tracing, when
-from ..kernels.rules.axes import Axes
 from ..problem.arrays import Array
 from ..problem.dtypes import DType
 
+_MOST_AXES = 64
 _BYTE = ir.IntType(8)
 _MISFIT, _MAPPED_TWICE, _NO_MEMORY = range(3)  # why a plan did not run
 
@@ -54,7 +54,7 @@ _MISFIT, _MAPPED_TWICE, _NO_MEMORY = range(3)  # why a plan did not run
 class _Expected(NamedTuple):
     dtype: int  # see `_code`
     rank: int
-    shape: Axes  # the first `rank` count
+    shape: Address  # of the sizes, and then zeros
 
 
 class _Record(NamedTuple):
@@ -76,7 +76,10 @@ def record(
     *arrays: tuple[DType, tuple[int, ...]],
 ) -> int:
     """The address of what jitted code knows of a plan. `arrays` describe `x` and `out`."""
-    expected = (_Expected(_code(t), len(shape), Axes(*(*shape, 0, 0)[:4])) for t, shape in arrays)
+    expected = (
+        _Expected(_code(dtype), len(shape), tables.add([*shape, *[0] * _MOST_AXES]))
+        for dtype, shape in arrays
+    )
     buffers = tables.add([0, 0, *(array.ctypes.data for array in kept)])
     return tables.add(_Record(tables.add(jobs), len(jobs), buffers, *expected))
 
@@ -223,7 +226,8 @@ class _Given:
     def fits(self, expected: Any) -> Value:
         fits = expected.dtype.equals(_code(self.dtype)) & expected.rank.equals(len(self.shape))
         dense = constant(self.dtype.itemsize)
-        axes = list(zip(self.shape, self.strides, expected.shape, strict=False))
+        sizes = [load_record(expected.shape, int, axis) for axis in range(len(self.shape))]
+        axes = list(zip(self.shape, self.strides, sizes, strict=True))
         for size, stride, planned in reversed(axes):
             is_dense = stride.equals(dense) | size.equals(1) | self.size.equals(0)
             fits &= size.equals(planned) & is_dense

@@ -1,8 +1,8 @@
-"""`Conv2d`, which prepares its weights once, and keeps a `Plan` for each kind of input."""
+"""The layers, which prepare their weights once, and keep a `Plan` for each kind of input."""
 
 import inspect
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numba.extending import typeof_impl
@@ -15,15 +15,17 @@ from ..problem.arrays import Array, Spec, spec
 from ..problem.convolution import check_weights
 from ..problem.options import (
     ActivationLike,
+    FillLike,
     ModeLike,
     PaddingLike,
     PairLike,
+    convolution_options,
     integer,
     integers,
-    parse_options,
 )
+from ..program.missing import check_signs
 from .calls import LayerWeights, Operation, PlanCache
-from .convolution import convolving
+from .convolution import CONVOLVING
 from .gradients import transposing
 from .plan import Plan
 from .recall import CACHED_PLANS
@@ -35,11 +37,10 @@ def _frozen_copy(name: str, value: ArrayLike) -> Array:
     return copy
 
 
-class Conv2d:
-    """`conv2d` with its weights copied and prepared once. The arguments are `conv2d`'s.
+class Layer:
+    """A layer takes inputs of any size, can be pickled, and can be shared between threads."""
 
-    A layer takes inputs of any size, can be pickled, and can be shared between threads.
-    """
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -51,25 +52,28 @@ class Conv2d:
         groups: int = 1,
         *,
         padding_mode: ModeLike = "zeros",
-        fill: complex = 0,
+        fill: FillLike = 0,
         activation: ActivationLike = None,
         layout: str | None = None,
         flip: bool = False,
         dtype: DTypeLike | None = None,
         exact: bool = True,
         device: str | None = None,
+        nan_policy: str = "propagate",
     ) -> None:
-        self._options = parse_options(
-            stride, padding, dilation, groups, padding_mode, fill, activation, layout, flip,
-            dtype, exact, device,
+        self._options = convolution_options(
+            self._rank, stride, padding, dilation, groups, padding_mode, fill, activation, layout,
+            flip, dtype, exact, device, nan_policy,
         )  # fmt: skip
         self._weight = _frozen_copy("weight", weight)
         self._bias = None if bias is None else _frozen_copy("bias", bias)
         check_weights(
             spec(self._weight), None if self._bias is None else spec(self._bias), self._options
         )
+        if self._options.nan_policy == "omit":
+            check_signs(self._weight, self._rank)
         weights = (self._weight,) if self._bias is None else (self._weight, self._bias)
-        forward = convolving(*self._options.arguments().values())
+        forward = CONVOLVING[self._rank](*self._options.arguments().values())
         self._forward = LayerWeights(*weights).bound(forward)
         self._plans = self._forward.plans
         self._adjoint_weights, self._adjoints = LayerWeights(self._weight), PlanCache(CACHED_PLANS)
@@ -88,7 +92,7 @@ class Conv2d:
         if name in _ARGUMENTS:
             raise AttributeError(
                 f"a layer's {name} is fixed, since its plans depend on it; "
-                f"make a new Conv2d(..., {name}=...)"
+                f"make a new {type(self).__name__}(..., {name}=...)"
             )
         super().__setattr__(name, value)
 
@@ -141,25 +145,45 @@ class Conv2d:
         return {"weight": self._weight, "bias": self._bias, **self._options.arguments()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Conv2d.__init__(self, **state)
+        Layer.__init__(self, **state)
 
     def __repr__(self) -> str:
-        defaults = parse_options().arguments()
+        defaults = convolution_options(self._rank).arguments()
         changed = [
             f"{k}={v!r}" for k, v in self._options.arguments().items() if str(v) != str(defaults[k])
         ]
         bias = [] if self._bias is None else [f"bias of shape {self._bias.shape}"]
-        return f"Conv2d({', '.join([f'weight of shape {self._weight.shape}', *bias, *changed])})"
+        parts = f"weight of shape {self._weight.shape}", *bias, *changed
+        return f"{type(self).__name__}({', '.join(parts)})"
 
 
-@typeof_impl.register(Conv2d)
+class Conv1d(Layer):
+    """`conv1d` with its weights copied and prepared once. The arguments are `conv1d`'s."""
+
+    _rank = 1
+
+
+class Conv2d(Layer):
+    """`conv2d` with its weights copied and prepared once. The arguments are `conv2d`'s."""
+
+    _rank = 2
+
+
+class Conv3d(Layer):
+    """`conv3d` with its weights copied and prepared once. The arguments are `conv3d`'s."""
+
+    _rank = 3
+
+
+@typeof_impl.register(Layer)
 def _refuse_in_jitted_code(*_: Any) -> None:
     """Numba gives a `ValueError` from here as its reason for not taking an argument or a global."""
     raise ValueError(
-        "a Conv2d cannot be called in jitted code; pass layer.plan(x.shape, x.dtype) as an "
+        "a layer cannot be called in jitted code; pass layer.plan(x.shape, x.dtype) as an "
         "argument, and call that as plan(x, out)"
     )
 
 
-_ARGUMENTS = frozenset(inspect.signature(Conv2d).parameters)
-Conv2d.__module__ = "fastequi"  # pickles name the public path, so that this file may move
+_ARGUMENTS = frozenset(inspect.signature(Layer).parameters)
+# Pickles name the public path, so that this file may move.
+Conv1d.__module__ = Conv2d.__module__ = Conv3d.__module__ = "fastequi"

@@ -16,6 +16,7 @@ from ..problem.meaning import is_chunked, refuse_meaning
 from ..problem.options import Options
 from ..program import toolkit
 from ..program.convolution import convolution
+from ..program.missing import check_signs
 from ..program.steps import Call, Program
 from .calls import Arrays, Describe, Operation
 from .polyphase import strongest
@@ -46,8 +47,10 @@ def _copies(weights: Arrays) -> tuple[Array, ...]:
 def convolve(whole: Operation, x: Any, weights: Arrays, *rest: Any) -> Any:
     weights = _copies(weights)
     problem = _described(whole, x, weights, *rest).problem
+    if problem.options.nan_policy == "omit":
+        check_signs(weights[0], problem.options.rank)
     if len(problem.out_shape) > x.ndim:
-        x = x[..., None] if problem.options.layout == "NHWC" else x[None]
+        x = x[..., None] if geometry.has_channels_last(problem.options.layout) else x[None]
     inputs, outputs = (array.shape.channels // problem.groups for array in (problem.x, problem.out))
     return _chunked().map_windows(
         functools.partial(_convolve_block, weights, outputs, problem.options),
@@ -57,15 +60,20 @@ def convolve(whole: Operation, x: Any, weights: Arrays, *rest: Any) -> Any:
         problem.out.dtype,
         inputs,
         outputs,
-        "conv2d",
+        f"conv{len(problem.slides)}d",
     )
+
+
+def _convolution(call: Call, rank: int, *arguments: Any) -> Program:
+    return convolution(call, *arguments, rank=rank)
 
 
 def _convolve_block(weights: Arrays, outputs: int, options: Options, x: Any, block: "Block") -> Any:
     channels = slice(block.groups.start * outputs, block.groups.stop * outputs)
-    weights = tuple(each[channels] if each.ndim in (1, 4) else each for each in weights)
+    ndims = options.rank + 2, 1  # of a weight and a bias that differ by channel
+    weights = tuple(a[channels] if a.ndim == n else a for a, n in zip(weights, ndims, strict=False))
     options = options._replace(padding=block.padding, groups=len(block.groups), layout=block.layout)
-    return _on_block(convolution, *options.arguments().values()).call((x, *weights))
+    return _on_block(_convolution, options.rank, *options.arguments().values()).call((x, *weights))
 
 
 def windows(whole: Operation, x: Any, weights: Arrays, *_: Any) -> Any:
@@ -85,7 +93,7 @@ def windows(whole: Operation, x: Any, weights: Arrays, *_: Any) -> Any:
 
 def _window_block(name: str, weights: Arrays, options: Options, x: Any, block: "Block") -> Any:
     options = options._replace(padding=block.padding, layout=block.layout)
-    window = block.rows.taps, block.columns.taps
+    window = tuple(slide.taps for slide in block.slides)
     return _on_block(toolkit.windows, name, window, options).call((x, *weights))
 
 

@@ -1,6 +1,7 @@
 """Run a program on the CPU."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from ..kernels.cpu.engine import launch, target
 from ..problem.arrays import Array
+from ..problem.stacks import Repeats
 from ..program.executable import Buffers, Executable, Shared
 from ..program.steps import Prepared, Program, Step, Temporary
 from .convolution import convolution
@@ -34,6 +36,7 @@ _PLANNERS: dict[str, StepPlanner] = {
     "clear phases": moving.clear_phases,
     "locally connected": local.locally_connected,
 }
+_BATCHES_FOR_A_THREAD = 4  # with so many, no batch need be divided
 SMALL_BYTES = 16 << 10
 
 
@@ -41,8 +44,11 @@ class CpuExecutable(Executable):
     device = f"cpu ({target.NAME})"
 
     def __init__(self, program: Program, available: int) -> None:
-        self._available = available
+        batches = math.prod(axis.size for axis in program.repeats)
+        self._available = 1 if batches >= _BATCHES_FOR_A_THREAD * available else available
         super().__init__(program)
+        if program.repeats:
+            self.launches = [_repeating(each, program.repeats, available) for each in self.launches]
         launchers = [self._compile(each) for each in self.launches]
         runs, self.jobs = [each.run for each in launchers], [each.job for each in launchers]
         if len(runs) == 1 and not self.temporaries:
@@ -107,6 +113,12 @@ class CpuExecutable(Executable):
             "threads": f"{threads}, sharing {work.blocking.tasks} tasks",
             "scratch": f"{threads * launch.pitch(work.scratch_bytes)} bytes",
         }
+
+
+def _repeating(planned: Launch, repeats: Repeats, available: int) -> Launch:
+    numbers = [getattr(operand.buffer, "number", None) for operand in planned.operands]
+    axes = [(a.size, *({0: a.out, 1: a.x}.get(n, 0) for n in numbers)) for a in repeats]  # type: ignore[arg-type]
+    return planned._replace(work=jobs.repeating(planned.work, axes, available))
 
 
 def _run_all(runs: list[Any], temporaries: list[Temporary], buffers: Buffers) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..problem.structure import Structure
 from ..program.executable import Buffers, Shared
-from ..program.steps import Program, one_step
+from ..program.steps import Program, Step
 from .backend import SMALL_BYTES, CpuExecutable
 from .conv import analysis
 
@@ -20,7 +20,7 @@ _MOST_KEPT_BYTES = 1 << 20  # of a structured weight, which is quicker to compar
 
 
 def executable_for(program: Program, available: int) -> Any:
-    if program.is_one_convolution and analysis.may_have_structure(program.problem):
+    if program.is_one_convolution and analysis.may_have_structure(program.steps[0].problem):
         return _ByStructure(program, available)
     return CpuExecutable(program, available)
 
@@ -28,13 +28,16 @@ def executable_for(program: Program, available: int) -> Any:
 def _planned(program: Program, available: int, structure: Structure | None) -> CpuExecutable:
     if structure:  # whose weights are always contiguous copies
         copies = tuple(weight._replace(strides=None) for weight in program.call.weights)
-        problem = replace(program.problem, structure=structure)
-        program = one_step("convolution", program.call._replace(weights=copies), problem)
+        call, problem = program.call._replace(weights=copies), program.steps[0].problem
+        step = Step(
+            "convolution", replace(problem, structure=structure), call.operands(program.result)
+        )
+        program = program._replace(call=call, steps=[step])
     return CpuExecutable(program, available)
 
 
 def _structure(program: Program, weights: Buffers) -> Structure | None:
-    found = analysis.find(program.problem, *weights)
+    found = analysis.find(program.steps[0].problem, *weights)
     return found and found.structure
 
 

@@ -9,9 +9,10 @@ from ..kernels.rules.structure import PLAIN
 from ..problem.convolution import Problem
 from ..program.schedule import Choice, choose
 from ..program.steps import Operand, Prepared, Step
+from . import omitting
 from .conv import algorithms
 from .costs import PRICES
-from .engine.jobs import Launch
+from .engine.jobs import Launch, Schedule
 from .engine.packing import packed_weights
 
 
@@ -40,13 +41,18 @@ class Convolutions:
                 for proposal in choice.proposals:
                     proposal.compile()  # another image size may choose it, and must not wait then
                 schedules[step.problem] = choice.best.schedule()
-            algorithm, work, key, packing = schedules[step.problem]
-            x, *weights, out = step.operands
-            if callable(packing):
-                packed = Operand(Prepared(key, tuple(each.buffer for each in weights), packing))
-            else:
-                packed = packed_weights(step, key, packing, self._available)
-            yield Launch(work, (x, packed, out), {"algorithm": algorithm, **choice.notes()})
+            schedule, (x, *_, out) = schedules[step.problem], step.operands
+            operands = x, _packed(self._available, step, schedule), out
+            yield Launch(
+                schedule.work, operands, {"algorithm": schedule.algorithm, **choice.notes()}
+            )
+
+
+def _packed(available: int, step: Step, schedule: Schedule) -> Operand:
+    if callable(schedule.packing):
+        sources = tuple(operand.buffer for operand in step.operands[1:-1])
+        return Operand(Prepared(schedule.key, sources, schedule.packing))
+    return packed_weights(step, schedule.key, schedule.packing, available)
 
 
 def convolution(step: Step, available: int) -> Iterator[Launch]:
@@ -54,4 +60,7 @@ def convolution(step: Step, available: int) -> Iterator[Launch]:
     if structure and structure.is_binding and PLAIN in structure.kinds:
         # All channels are summed plainly, and then those with a structure again.
         steps.insert(0, step._replace(problem=replace(step.problem, structure=None)))
+    if step.problem.options.nan_policy == "omit":
+        packed = functools.partial(_packed, available)
+        return (omitting.launch(each, available, proposals, packed) for each in steps)
     return Convolutions(steps, available).launches()

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..kernels.cuda import fold
+from ..problem import stacks
 from ..problem.arrays import Array, DeviceArray
 from ..problem.convolution import Problem
 from ..problem.geometry import ceil_div
@@ -16,7 +17,7 @@ from ..program.convolution import structure_counts
 from ..program.executable import Buffers, Executable, Shared
 from ..program.schedule import Algorithm, Choice, choose
 from ..program.steps import Constant, Prepared, Program, Step
-from . import gemm, halo, toolkit, weight_grad
+from . import gemm, halo, omitting, toolkit, weight_grad
 from .buffer import Buffer
 from .driver import BoundKernel, Gpu
 from .launches import GpuLaunch, Packed, Planned, StepPlanner
@@ -45,7 +46,7 @@ _PLANNERS: dict[str, StepPlanner] = {
     "fold": _fold,
     "weight gradient": weight_grad.weight_gradient,
     **dict.fromkeys(("global max", "global average", "global rms"), toolkit.whole_planes),
-    **dict.fromkeys(("max", "average", "locally connected"), toolkit.windows),
+    **dict.fromkeys(("max", "average", "locally connected", "quotient"), toolkit.windows),
     **dict.fromkeys(("translate", "downsample", "upsample"), toolkit.windows),
 }
 
@@ -56,7 +57,7 @@ class GpuExecutable(Executable):
     def __init__(self, program: Program, gpu: Gpu) -> None:
         self.gpu, self.device = gpu, f"cuda:{gpu.index} ({gpu.name})"
         self._proposals = functools.cache(proposals)  # phases often have equal problems
-        self._structured: Structured | None = None
+        self._structured: list[Structured] = []
         super().__init__(program)
         self._take(self.launches)
         sources = {source for prepared in self.prepared for source in prepared.sources}
@@ -74,24 +75,28 @@ class GpuExecutable(Executable):
             for launch in launches
         ]
         operations = [step.operation for step in self.program.steps]
-        self._is_one_convolution = operations == ["convolution"] and len(launches) == 1
+        is_alone = len(launches) == 1 and not self.program.repeats
+        self._is_one_convolution = operations == ["convolution"] and is_alone
 
     def plan(self, step: Step) -> Planned:
         if step.operation != "convolution":
             return _PLANNERS[step.operation](step, self.gpu)
+        if step.problem.options.nan_policy == "omit":
+            return omitting.steps(step)
         choice = self._proposals(step.problem, self.gpu)
         plain, problem = choice.best.launch(step, choice.notes()), step.problem
         if problem.structure:  # which is known, and is not plain
             return Structured(problem, plain, choice.best.matrix, self.gpu).launches[1:]
-        if self.program.is_one_convolution and structure_counts(problem):
-            self._structured = Structured(problem, plain, choice.best.matrix, self.gpu)
-            return self._structured.launches
+        if problem.finds_structure and structure_counts(problem):
+            self._structured.append(Structured(problem, plain, choice.best.matrix, self.gpu))
+            return self._structured[-1].launches
         return [plain]
 
     def keep(self, weights: Buffers, shared: Shared) -> Self:
         bound = super().keep(weights, shared)
-        if self._structured:
-            bound._take(self._structured.needed(bound.kept[-1]))
+        made = dict(zip(self.prepared, bound.kept[len(weights) :], strict=True))
+        idle = [id(launch) for each in self._structured for launch in each.idle(made)]
+        bound._take([launch for launch in self.launches if id(launch) not in idle])
         return bound
 
     def prepare(self, wanted: list[Prepared], buffers: Buffers) -> list[Any]:
@@ -154,12 +159,14 @@ class GpuExecutable(Executable):
                     work, self.prepared, buffers, lambda size: work.scratch((size,), _BYTE)
                 )
             every += [work.scratch(each.shape, each.dtype) for each in self.temporaries]
-            for (run, _, _), places in zip(self.launches, self._places, strict=True):
-                operands = [_address(work, every[number], offset) for number, offset in places]
-                run(work.stream if isinstance(run, BoundKernel) else work, *operands)
+            for batch in stacks.offsets(self.program.repeats):
+                shifts = dict(enumerate(batch))  # of buffers 0 and 1
+                for (run, _, _), places in zip(self.launches, self._places, strict=True):
+                    operands = [_address(work, every[n], at + shifts.get(n, 0)) for n, at in places]
+                    run(work.stream if isinstance(run, BoundKernel) else work, *operands)
 
     def notes(self) -> dict[str, str]:
-        return dict(self.launches[-1].notes)
+        return dict([launch for launch in self.launches if launch.notes][-1].notes)
 
 
 def _address(work: StreamWork, buffer: Any, offset: int = 0) -> Any:

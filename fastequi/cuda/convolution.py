@@ -103,11 +103,17 @@ def _pack(
     problem, types = step.problem, step.problem.types
     if step.details:
         weight = _subset(work, weight, step.details, problem.groups)
-    address, strides = weight.address, Axes(*(0, 0, *weight.strides)[-4:])
-    rows, columns = weight.shape[-2:]
+    depth, rows, columns = problem.x.depth, problem.rows.taps, problem.columns.taps
+    rank = 3 if depth else 2 - weight.ndim % 2
+    address, across, steps = (
+        weight.address,
+        (0, 0, *weight.strides[:-rank])[-2:],
+        weight.strides[-rank:],
+    )
     if problem.options.flip:
-        address += (rows - 1) * strides.rows + (columns - 1) * strides.columns
-        strides = strides._replace(rows=-strides.rows, columns=-strides.columns)
+        address += sum((n - 1) * step for n, step in zip(weight.shape[-rank:], steps, strict=True))
+        steps = tuple(-step for step in steps)
+    deep, *steps = (0, 0, *steps)[-3:]  # type: ignore[assignment]
     kernel = pack.pack(
         _stored(weight),
         bias and _stored(bias),
@@ -119,7 +125,9 @@ def _pack(
         weight=address,
         bias=bias.address if bias else 0,
         packed=packed,
-        weight_strides=strides,
+        weight_strides=Axes(*across, *steps),
+        depth_stride=deep,
+        depth_channels=depth.channels if depth else problem.inputs,
         bias_stride=sum(bias.strides) if bias else 0,
         matrix=matrix,
         inputs=problem.inputs,

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from ..kernels.cuda.images import Edge, Frame, Style, WindowStyle
+from ..kernels.cuda.images import Edge, Fill, Frame, Style, WindowStyle
 from ..kernels.rules import padding
-from ..problem.arrays import View
+from ..problem.arrays import View, read_formats
 from ..problem.dtypes import DType, Types, format_of
-from ..problem.geometry import Slide
+from ..problem.geometry import Slide, pointwise
 
 _OVERHANG = 1024  # no tile reaches further past the end of an axis
 
@@ -32,23 +32,31 @@ def style_and_frame(
     slope: float = 0.0,
 ) -> tuple[Style, Frame]:
     """The part that is compiled in, and the part that is an argument."""
-    windows, edges = [], []
-    for slide in slides:
-        mode, fill = padding.mode_number(slide.mode), slide.fill
-        windows.append(WindowStyle(slide.taps, slide.stride, slide.dilation, mode))
-        fills = (bits(part, types.precision, sum_type) for part in (fill.real, fill.imag))
+    windows, edges, depth = [], [], x.depth
+    for slide in (*slides, depth.slide if depth else pointwise(1)):
+        fills = [
+            Fill(*(bits(part, types.precision, sum_type) for part in (fill.real, fill.imag)))
+            for _, fill in slide.borders
+        ]
+        mode = padding.mode_number(slide.mode)
+        windows.append(
+            WindowStyle(slide.taps, slide.stride, slide.dilation, mode, bool(slide.sides))
+        )
         edges.append(Edge(slide.size, slide.before, slide.outputs, *fills))
     numbers = [
         2 * math.prod(out.shape) + _OVERHANG,
         64 * out.shape.channels,  # bytes in a row of packed weights, at most
         2 * x.shape.channels * slides[0].taps * slides[1].taps + _OVERHANG,
         *(slide.padded + _OVERHANG * (slide.stride + slide.dilation) for slide in slides),
+        depth.slide.padded + _OVERHANG * depth.slide.stride if depth else 0,
         *map(abs, x.strides[1:] + out.strides[1:]),
     ]
     style = Style(
         windows[0],
         windows[1],
-        tuple(map(format_of, (x.dtype, types.precision, sum_type))),
+        windows[2] if depth else None,
+        depth.channels if depth else 0,
+        read_formats(x, types.precision, sum_type),
         1 + types.reads_complex,
         x.dtype.kind == "c",
         activation,
@@ -56,5 +64,14 @@ def style_and_frame(
         1 + types.is_complex,
         max(numbers) >= 2**31,
     )
-    slope_bits = bits(slope, types.precision)
-    return style, Frame(x.strides, out.strides, out.shape.images, edges[0], edges[1], slope_bits)
+    frame = Frame(
+        x=x.strides,
+        out=out.strides,
+        images=out.shape.images,
+        rows=edges[0],
+        columns=edges[1],
+        depth=edges[2],
+        depth_stride=depth.stride if depth else 0,
+        slope=bits(slope, types.precision),
+    )
+    return style, frame

@@ -12,7 +12,7 @@ from ..problem.arrays import DeviceArray
 from ..problem.convolution import Problem
 from ..problem.dtypes import format_of
 from ..problem.geometry import ceil_div
-from ..program.steps import Operand
+from ..program.steps import Operand, Prepared
 from .buffer import Buffer
 from .driver import BoundKernel, Gpu
 from .frames import style_and_frame
@@ -81,9 +81,9 @@ class Structured:
             GpuLaunch(BoundKernel(gpu, kernel, channels * parts, arguments), operands, notes),
         ]
 
-    def needed(self, packed: Buffer) -> list[GpuLaunch]:
-        """The launches that have channels to do, under weights that have been prepared for good."""
-        gpu = self._gpu
+    def idle(self, made: dict[Prepared, Buffer]) -> list[GpuLaunch]:
+        """The launches that have no channel to do, under weights that were prepared for good."""
+        gpu, packed = self._gpu, made[self.launches[0].operands[1].buffer]
         with gpu.outside_capture(), StreamWork(gpu, gpu.private_stream) as work:
             found = DeviceArray(
                 packed.address + self._at, self._shape, self._dtype, None, gpu.index
@@ -91,7 +91,7 @@ class Structured:
             is_plain = work.fetch(found)[:, KIND] == PLAIN
         wanted = np.any(is_plain), not np.all(is_plain)
         return [
-            launch for launch, is_wanted in zip(self.launches, wanted, strict=True) if is_wanted
+            launch for launch, is_wanted in zip(self.launches, wanted, strict=True) if not is_wanted
         ]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..kernels.cuda import planes
 from ..kernels.cuda import windows as kernels
-from ..kernels.cuda.images import Frame, Style, WindowStyle
+from ..kernels.cuda.images import Frame, Style
 from ..kernels.rules import reductions
 from ..kernels.rules.local import filter_of
 from ..problem.convolution import Problem
@@ -28,9 +28,19 @@ def _described(operation: str, problem: Problem) -> tuple[Style, Frame]:
     if operation in ("translate", "downsample", "upsample"):  # which move bits as they are
         types = types._replace(precision=types.precision if types.is_complex else types.result)
     work = problem.sum_type if operation == "locally connected" else types.precision
-    style, frame = style_and_frame(problem.x, problem.out, slides, types, work)
+    style, frame = style_and_frame(
+        problem.x,
+        problem.out,
+        slides,
+        types,
+        work,
+        problem.options.activation,
+        problem.options.slope,
+    )
     # Windows are arguments here, so one kernel serves them all.
-    rows, columns = (WindowStyle(0, 0, 1, window.mode) for window in (style.rows, style.columns))
+    rows, columns = (
+        window._replace(taps=0, stride=0, dilation=1) for window in (style.rows, style.columns)
+    )
     wide = style.wide or math.prod(problem.x.shape[2:]) >= 2**31
     height, width = problem.out.shape[2:]
     return style._replace(rows=rows, columns=columns, wide=wide), frame._replace(
@@ -69,6 +79,8 @@ def windows(step: Step, gpu: Gpu) -> Planned:
             kernel = kernels.pool(style, operation == "average", threads=threads)
         elif operation == "locally connected":
             kernel = kernels.locally_connected(style, threads=threads)
+        elif operation == "quotient":
+            kernel = kernels.quotient(style, threads=threads)
         elif operation == "translate":
             down, right = weights.pop().tolist()
             is_far = max(abs(down), abs(right), frame.rows.size, frame.columns.size) >= 2**29

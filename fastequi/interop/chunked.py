@@ -27,7 +27,7 @@ from ..problem.arrays import Spec
 from ..problem.dtypes import DType
 from ..problem.geometry import Slide, arrangement
 from ..problem.meaning import refuse_meaning
-from ..problem.options import Layout
+from ..problem.options import Layout, layouts
 
 # Pieces smaller than this share of their chunk are cut where the chunk lives, all in one task, so
 # that its neighbours neither fetch it whole nor keep it in memory.
@@ -41,14 +41,13 @@ class Block(NamedTuple):
     it, because it alone knows what a fill means: 0.5 does not fit in a block of bytes.
     """
 
-    rows: Slide
-    columns: Slide
+    slides: tuple[Slide, ...]
     groups: range  # which of the array's channel groups the block holds
     layout: Layout  # never None, since a narrow block may look like a photo
 
     @property
-    def padding(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        return (self.rows.before, self.rows.after), (self.columns.before, self.columns.after)
+    def padding(self) -> tuple[tuple[int, int], ...]:
+        return tuple((slide.before, slide.after) for slide in self.slides)
 
 
 class _Run(NamedTuple):
@@ -70,7 +69,8 @@ class _Part(NamedTuple):
 
     outputs: int
     runs: list[_Run]
-    description: Any  # its field of `Block`
+    description: Any  # its part of `Block`
+    dropped: int = 0  # outputs of the function that come before its own
 
 
 def describe_input(x: Any, out: Any = None, stream: Any = None) -> Spec:
@@ -104,15 +104,16 @@ def map_windows(
     Each output must depend only on its own window, within its own group of channels. A slide's
     padding may be negative, which crops. `function` must be picklable, and runs on one thread.
     """
-    arranged = arrangement(x.ndim, layout)
-    chunks = dict(zip(arranged.order, x.chunks, strict=True))
-    images, channels = chunks.get(0, (1,)), chunks.get(1, (1,))
-    parts = (
-        [_Part(size, [_Run(i, 0, 1, size)], None) for i, size in enumerate(images)],
-        list(_channel_parts(channels, group_inputs, group_outputs)),
-        list(_window_parts(chunks[2], slides[0])),
-        list(_window_parts(chunks[3], slides[1])),
-    )
+    rank, extra = len(slides), max(0, x.ndim - len(slides) - 2)
+    order = *[0] * extra, *arrangement(x.ndim - extra, layout, rank).order
+    parts = [
+        list(_window_parts(chunks, slides[axis - 2]))
+        if axis > 1
+        else list(_channel_parts(chunks, group_inputs, group_outputs))
+        if axis
+        else [_Part(size, [_Run(i, 0, 1, size)], None) for i, size in enumerate(chunks)]
+        for axis, chunks in zip(order, x.chunks, strict=True)
+    ]
     # As text, since Dask would pickle each of these several times.
     token = tokenize(function, x.name, repr((slides, layout, dtype, group_inputs, group_outputs)))
     name, halo, shared = f"{name}-{token}", f"halo-{token}", f"function-{token}"
@@ -120,8 +121,8 @@ def map_windows(
     edges: dict[tuple[int, ...], list[Any]] = defaultdict(list)  # what to cut from each chunk
 
     for numbered in itertools.product(*map(enumerate, parts)):
-        index, (_, groups, rows, columns) = zip(*numbered, strict=True)
-        chosen = [numbered[axis][1] for axis in arranged.order]
+        index, chosen = zip(*numbered, strict=True)
+        told = {axis: part.description for axis, part in zip(order, chosen, strict=True)}
         inputs, sources = [], []
         source: Any
         for runs in itertools.product(*(part.runs for part in chosen)):
@@ -133,14 +134,18 @@ def map_windows(
                 origin, source = halo, len(edges[chunk]) - 1
             inputs.append(TaskRef((origin, *chunk)))
             sources.append(source)
-        block = Block(rows.description, columns.description, groups.description, layout or "NCHW")
+        block = Block(
+            tuple(told[2 + n] for n in range(rank)),
+            told.get(1, range(1)),
+            layout or layouts(rank)[0],
+        )
         recipe = _Recipe(
             block,
             sources,
             [[run.cells for run in part.runs] for part in chosen],
-            tuple(slice(part.outputs) for part in chosen),
+            tuple(slice(part.dropped, part.dropped + part.outputs) for part in chosen),
         )
-        key = (name, *arranged.pick(index))
+        key = (name, *index)
         graph[key] = Task(key, _apply, TaskRef(shared), recipe, *inputs)
     for chunk, sources in edges.items():
         graph[halo, *chunk] = Task((halo, *chunk), _cut, TaskRef((x.name, *chunk)), sources)
@@ -148,7 +153,7 @@ def map_windows(
     return dask.array.Array(
         HighLevelGraph.from_collections(name, graph, [x]),
         name,
-        tuple(tuple(part.outputs for part in parts[axis]) for axis in arranged.order),
+        tuple(tuple(part.outputs for part in axis) for axis in parts),
         meta=np.empty_like(x._meta, dtype),
     )
 
@@ -172,15 +177,20 @@ def _window_parts(chunks: Sequence[int], slide: Slide) -> Iterator[_Part]:
         outputs = min(-(-next(sizes) // slide.stride), slide.outputs - done)
         first = done * slide.stride - slide.before
         read = range(first, first + (outputs - 1) * slide.stride + slide.span)
-        before = after = 0
-        if slide.mode == "constant":
-            inside = range(max(read.start, 0), min(read.stop, slide.size))
-            if inside:
-                read, before, after = inside, inside.start - read.start, read.stop - inside.stop
-            else:  # all fill, but an array needs a cell: it follows, and its output is dropped
-                read, before = range(1), len(read)
-        runs = _runs(read, starts, padding.mode_number(slide.mode))
-        yield _Part(outputs, runs, slide._replace(size=len(read), before=before, after=after))
+        fills = [border.mode == "constant" for border in slide.borders]
+        kept = range(
+            max(read.start, 0) if fills[0] else read.start,
+            min(read.stop, slide.size) if fills[1] else read.stop,
+        )
+        before, after, dropped = kept.start - read.start, read.stop - kept.stop, 0
+        if not kept and first < 0:  # all fill, but an array needs a cell, whose outputs are dropped
+            kept, before, after = range(1), len(read), 0
+        elif not kept:
+            kept, before, after, dropped = range(1), 0, slide.stride - 1 + len(read), 1
+        runs = _runs(kept, starts, padding.mode_number(slide.mode))
+        yield _Part(
+            outputs, runs, slide._replace(size=len(kept), before=before, after=after), dropped
+        )
         done += outputs
 
 

@@ -29,17 +29,41 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Depth(NamedTuple):
+    """Makes a volume a batch of images: one for each depth of the output.
+
+    A group's channels are then its own at the window's first depth, at its second, and so on.
+    """
+
+    slide: geometry.Slide
+    stride: int  # in bytes
+    channels: int  # of a group in the volume
+
+
 class View(NamedTuple):
     """An array on the axes of images, channels and space, whatever its own axes and layout."""
 
     shape: Axes
     strides: Axes
     dtype: DType
+    depth: Depth | None = None
+    reading: str = ""  # a kind of `rules.formats` that the values pass through
+
+    @property
+    def is_virtual(self) -> bool:
+        """Whether only staging can read it."""
+        return bool(self.depth or self.reading)
 
     @property
     def is_interleaved(self) -> bool:
         """Whether a pixel's channels lie closer together than a row's pixels."""
         return self.shape.channels > 1 and abs(self.strides.channels) < abs(self.strides.columns)
+
+
+def read_formats(x: View, precision: DType, summed: DType) -> tuple[str, ...]:
+    """The formats that x's values pass through."""
+    stored, rounded, last = map(dtypes.format_of, (x.dtype, precision, summed))
+    return stored, rounded.replace("f", x.reading or "f"), last
 
 
 class DeviceArray:

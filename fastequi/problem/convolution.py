@@ -26,6 +26,7 @@ class Problem:
     options: Options
     reuses_weights: bool = True  # False if they are prepared anew for each call
     structure: Structure | None = None  # of the weight's values, if they have any
+    finds_structure: bool = False  # whether that is looked for
 
     @property
     def rows(self) -> Slide:
@@ -76,7 +77,8 @@ class Problem:
     @property
     def converts_x(self) -> bool:
         """Whether x holds anything but the very values that are summed."""
-        return not self.x.dtype == self.types.precision == self.sum_type or self.types.reads_complex
+        is_as_summed = self.x.dtype == self.types.precision == self.sum_type
+        return not is_as_summed or self.types.reads_complex or self.x.is_virtual
 
     @property
     def converts_sums(self) -> bool:
@@ -92,8 +94,10 @@ class Problem:
                 f"weight {cross(weight)}",
                 f"stride {cross(options.stride)}",
                 f"dilation {cross(options.dilation)}",
-                f"padding {padding} {'/'.join(dict.fromkeys(options.modes))}",
-                *filter(None, [options.activation]),
+                f"padding {padding} {'/'.join(dict.fromkeys(map(str, options.modes)))}",
+                *filter(
+                    None, [options.activation, "omitting NaN" * (options.nan_policy == "omit")]
+                ),
             ]
         )
 
@@ -167,7 +171,9 @@ def describe(
         )
 
     dtypes.check("x", x.dtype)
-    types = dtypes.resolve(x.dtype, weight.dtype, bias and bias.dtype, options.fill, options.dtype)
+    types = dtypes.resolve(
+        x.dtype, weight.dtype, bias and bias.dtype, options.any_fill, options.dtype
+    )
     if options.activation and types.is_complex:
         raise TypeError(
             f"activation={options.activation!r} needs a real result, not {types.result}"

@@ -2,11 +2,12 @@
 
 import collections
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..kernels.rules.axes import Axes
-from .options import Layout, Options, layouts, spatial_letters
+from .options import Border, Layout, Options, layouts, spatial_letters
 
 _PHOTO_CHANNELS = 16
 
@@ -113,6 +114,19 @@ class Slide(NamedTuple):
     after: int
     mode: str  # "zeros" is "constant" with a fill of 0
     fill: complex
+    # If these differ, `mode` is like "constant/reflect" and `fill` is NaN, which nothing skips.
+    sides: tuple[Border, Border] | None = None
+
+    @property
+    def borders(self) -> tuple[Border, Border]:
+        return self.sides or (Border(self.mode, self.fill),) * 2
+
+    def with_borders(self, before: Border, after: Border) -> "Slide":
+        if before.mode == after.mode and str(before.fill) == str(after.fill):
+            return self._replace(mode=before.mode, fill=before.fill, sides=None)
+        return self._replace(
+            mode=f"{before.mode}/{after.mode}", fill=math.nan, sides=(before, after)
+        )
 
     @property
     def span(self) -> int:
@@ -148,9 +162,8 @@ def slide(size: int, taps: int, options: Options, axis: int) -> Slide:
         before, after = named[options.padding]
     else:
         before, after = options.padding[axis]
-    mode = options.modes[axis]
-    border = ("constant" if mode == "zeros" else mode, options.fill if mode == "constant" else 0.0)
-    return Slide(size, taps, options.stride[axis], options.dilation[axis], before, after, *border)
+    found = Slide(size, taps, options.stride[axis], options.dilation[axis], before, after, "", 0)
+    return found.with_borders(*options.borders(axis))
 
 
 def window(

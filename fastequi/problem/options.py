@@ -15,7 +15,8 @@ from .meaning import bare
 Pair: TypeAlias = tuple[int, int]
 PairLike: TypeAlias = int | np.integer[Any] | Sequence[int]
 PaddingLike: TypeAlias = PairLike | Sequence[int | Sequence[int]] | str | None
-ModeLike: TypeAlias = str | Sequence[str]
+ModeLike: TypeAlias = str | Sequence[str | Sequence[str]]
+FillLike: TypeAlias = complex | Sequence[complex | Sequence[complex]]
 ActivationLike: TypeAlias = str | tuple[str, float] | None
 Sizes: TypeAlias = tuple[int, ...]  # one for each spatial axis
 Layout: TypeAlias = str
@@ -28,8 +29,14 @@ _MODE_ALIASES = {
     "mirror": "reflect",
 }
 _NAMED_PADDINGS = ("valid", "same", "full")
+_SIDED = "padding", "fill"
 _INT = {int}
 _LARGEST = 2**40  # keeps every index well inside 64 bits
+
+
+class Border(NamedTuple):
+    mode: str
+    fill: complex
 
 
 class Options(NamedTuple):
@@ -37,8 +44,8 @@ class Options(NamedTuple):
     padding: str | tuple[Pair, ...]
     dilation: Sizes
     groups: int
-    modes: tuple[str, ...]
-    fill: complex
+    modes: tuple[Any, ...]  # for each axis a name, or a pair if its sides differ
+    fill: Any  # a number, or a pair for each axis
     activation: str | None
     slope: float
     layout: Layout | None
@@ -46,6 +53,21 @@ class Options(NamedTuple):
     dtype: np.dtype[Any] | None
     exact: bool
     device: str | None
+    nan_policy: str = "propagate"
+
+    def borders(self, axis: int) -> tuple[Border, Border]:
+        """Before and after. "zeros" is "constant" with a fill of 0."""
+        fills = self.fill[axis] if isinstance(self.fill, tuple) else self.fill
+        before, after = (
+            Border("constant" if mode == "zeros" else mode, fill if mode == "constant" else 0.0)
+            for mode, fill in zip(_sides(self.modes[axis]), _sides(fills), strict=True)
+        )
+        return before, after
+
+    @property
+    def any_fill(self) -> complex:
+        """One of the fills, which all have one type."""
+        return self.fill[0][0] if isinstance(self.fill, tuple) else self.fill
 
     @property
     def rank(self) -> int:
@@ -66,7 +88,7 @@ class Options(NamedTuple):
 
     def __eq__(self, other: Any) -> bool:
         """These are cache keys: a fill of 1 + 0j makes the result complex where 1 does not."""
-        return tuple.__eq__(self, other) is True and type(self.fill) is type(other.fill)
+        return tuple.__eq__(self, other) is True and type(self.any_fill) is type(other.any_fill)
 
 
 def parse_options(
@@ -75,30 +97,43 @@ def parse_options(
     dilation: PairLike = 1,
     groups: int = 1,
     padding_mode: ModeLike = "zeros",
-    fill: complex = 0,
+    fill: FillLike = 0,
     activation: ActivationLike = None,
     layout: str | None = None,
     flip: bool = False,
     dtype: DTypeLike | None = None,
     exact: bool = True,
     device: str | None = None,
+    nan_policy: str = "propagate",
     rank: int = 2,
+    takes_sides: bool = False,
 ) -> Options:
     modes = _modes(padding_mode, rank)
+    fills = _fill(fill, modes)
+    if not takes_sides and any(isinstance(each, tuple) for each in (fills, *modes)):
+        raise ValueError(
+            "this call takes one padding_mode for each axis, and one fill; "
+            "only convolutions of arrays take one for each side"
+        )
     return Options(
         sizes("stride", stride, rank),
         _padding(padding, modes),
         sizes("dilation", dilation, rank),
         integer("groups", groups, 1),
         modes,
-        _fill(fill, modes),
+        fills,
         *_activation(activation),
         None if layout is None else one_of("layout", layout, layouts(rank)),
         _flag("flip", flip),
         None if dtype is None else dtypes.requested(dtype),
         _flag("exact", exact),
         _device(device),
+        one_of("nan_policy", nan_policy, ("propagate", "omit")),
     )
+
+
+def convolution_options(rank: int, *arguments: Any, **keywords: Any) -> Options:
+    return parse_options(*arguments, **keywords, rank=rank, takes_sides=True)  # type: ignore[misc]
 
 
 def integer(name: str, value: Any, least: int) -> int:
@@ -145,7 +180,12 @@ def _each(name: str, value: Any, count: int) -> tuple[Any, ...]:
         return (value,) * count
     if len(value) != count:
         several = "a pair" if count == 2 else f"a tuple of {count}"
-        raise ValueError(f"{name} must be one value or {several}, got {value!r}")
+        hint = f"; for the two sides of the one axis write ({value!r},)" * (
+            count == 1 == len(value) - 1
+        )
+        raise ValueError(
+            f"{name} must be one value or {several}, got {value!r}{hint * name.startswith(_SIDED)}"
+        )
     return tuple(value)
 
 
@@ -171,13 +211,28 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _modes(value: Any, rank: int) -> tuple[str, ...]:
-    names = (*MODES, *_MODE_ALIASES)
-    modes = (one_of("padding_mode", mode, names) for mode in _each("padding_mode", value, rank))
-    return tuple(_MODE_ALIASES.get(mode, mode) for mode in modes)
+def _sides(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value, value)
 
 
-def _padding(value: Any, modes: tuple[str, ...]) -> str | tuple[Pair, ...]:
+def _modes(value: Any, rank: int) -> tuple[Any, ...]:
+    def axis(entry: Any) -> Any:
+        names = (
+            one_of("padding_mode", n, (*MODES, *_MODE_ALIASES))
+            for n in _each("padding_mode", entry, 2)
+        )
+        before, after = (_MODE_ALIASES.get(name, name) for name in names)
+        if before != after and "circular" in (before, after):
+            raise ValueError(
+                f"padding_mode={entry!r} is circular on one side of an axis, but a ring has no "
+                "sides; pass 'circular' for that whole axis"
+            )
+        return before if before == after else (before, after)
+
+    return tuple(map(axis, _each("padding_mode", value, rank)))
+
+
+def _padding(value: Any, modes: tuple[Any, ...]) -> str | tuple[Pair, ...]:
     if value is None:
         return "valid" if set(modes) == {"zeros"} else "same"
     if isinstance(value, str):
@@ -198,13 +253,29 @@ def _number(name: str, value: Any, kinds: str) -> Any:
     return complex(array) if array.dtype.kind == "c" else float(array)
 
 
-def _fill(value: Any, modes: tuple[str, ...]) -> complex:
-    fill = _number("fill", value, "biufc")
-    if "constant" in modes:
+def _fill(value: Any, modes: tuple[Any, ...]) -> Any:
+    if type(value) is int and value == 0:
+        return 0.0
+    if not isinstance(value, tuple | list) and not (type(value) is np.ndarray and value.ndim):
+        fill = _number("fill", value, "biufc")
+        if not any("constant" in _sides(mode) for mode in modes):
+            if fill != 0:
+                raise ValueError(
+                    f"fill={value!r} would be unused: it needs padding_mode='constant'"
+                )
+            return 0.0
         return fill
-    if fill != 0:
-        raise ValueError(f"fill={value!r} would be unused: it needs padding_mode='constant'")
-    return 0.0
+
+    def sides(entry: Any, mode: Any) -> list[complex]:
+        if isinstance(entry, tuple | list) or (type(entry) is np.ndarray and entry.ndim):
+            given = (_number("fill", side, "biufc") for side in _each("fill", entry, 2))
+            return [_fill(side, (name,)) for side, name in zip(given, _sides(mode), strict=True)]
+        fill = _fill(entry, (mode,))  # which serves whichever side is constant
+        return [fill if name == "constant" else 0.0 for name in _sides(mode)]
+
+    fills = list(map(sides, _each("fill", value, len(modes)), modes))
+    kind = complex if any(type(fill) is complex for pair in fills for fill in pair) else float
+    return tuple((kind(before), kind(after)) for before, after in fills)
 
 
 def _activation(value: Any) -> tuple[str | None, float]:

@@ -1,11 +1,26 @@
 """A weight and a bias as contiguous real arrays in a problem's precision, made by NumPy."""
 
+from typing import Any
+
 import numpy as np
 
 from .arrays import Array
 from .convolution import Problem
 
+_TURNED: dict[int, Any] = {rank: (..., *[slice(None, None, -1)] * rank) for rank in (1, 2, 3)}
 _NO_BIAS = np.zeros(1)  # zero in either precision
+
+
+def as_applied(problem: Problem, weight: Array) -> Array:
+    """Flipped if it is to be, and with two spatial axes, as `program.planes` has the problem."""
+    depth, is_signal = problem.x.depth, weight.ndim % 2 == 1 and not problem.x.depth
+    if problem.options.flip:
+        weight = weight[_TURNED[2 + bool(depth) - is_signal]]
+    if depth:
+        outputs = problem.out.shape.channels
+        weight = np.broadcast_to(weight, (outputs, depth.channels, *weight.shape[-3:]))
+        return weight.swapaxes(1, 2).reshape(outputs, -1, *weight.shape[-2:])
+    return weight[..., None, :] if is_signal else weight
 
 
 def real_weight(problem: Problem, weight: Array) -> Array:

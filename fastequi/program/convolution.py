@@ -11,25 +11,44 @@ import numpy as np
 
 from ..kernels.rules.axes import Axes
 from ..kernels.rules.structure import LEAST_AREA
-from ..problem import dtypes
-from ..problem.arrays import Array, View
+from ..problem import dtypes, stacks
+from ..problem.arrays import Array, Spec, View
 from ..problem.convolution import Problem, describe
 from ..problem.dtypes import Types
 from ..problem.geometry import window
-from ..problem.options import Options, parse_options
-from .steps import Call, Constant, Operand, Program, Step, one_step
+from ..problem.options import Options, convolution_options, parse_options
+from .planes import on_planes
+from .steps import Call, Constant, Operand, Program, Step
 
 _ONE = Operand(Constant(np.ones((1, 1), np.float32)))
 PLAIN = parse_options()
 
 
-def convolution(call: Call, *arguments: Any) -> Program:
+def convolution(call: Call, *arguments: Any, rank: int = 2) -> Program:
     """`arguments` are those of `parse_options`."""
-    options = parse_options(*arguments)
-    weight, bias = call.weight_and_bias
-    problem = describe(call.inputs[0], weight, bias, options, call.out, call.channels_last)
-    problem = replace(problem, reuses_weights=call.keeps_weights)
-    return one_step("convolution", call, problem)
+    problem, repeats = whole_problem(call, convolution_options(rank, *arguments))
+    result = Spec(problem.out_shape, problem.out.dtype)
+    problem = replace(problem, reuses_weights=call.keeps_weights, finds_structure=True)
+    step = Step("convolution", on_planes(problem), call.operands(result))
+    return Program(call, problem, result, [step], repeats)
+
+
+def whole_problem(call: Call, options: Options) -> tuple[Problem, stacks.Repeats]:
+    if options.nan_policy == "omit":  # only an exact sum is surely zero where no cell is valid
+        options = options._replace(exact=True)
+
+    def batch(x: Spec, out: Spec | None) -> Problem:
+        return describe(x, *call.weight_and_bias, options, out, call.channels_last)
+
+    problem, repeats = stacks.described(
+        batch, call.inputs[0], call.out, options.rank, call.channels_last
+    )
+    if options.nan_policy == "omit" and problem.types.is_complex:
+        raise TypeError(
+            "nan_policy='omit' needs real x, weight, bias and fill; filter x.real and x.imag, "
+            "each with NaN wherever a cell is missing"
+        )
+    return problem, repeats
 
 
 def has_one_real_input(problem: Problem) -> bool:

@@ -117,9 +117,14 @@ class Spread(NamedTuple):
     @property
     def reached(self) -> range:
         """The image, with the padding that was copied from it and read."""
-        if self.slide.mode == "constant" or self.is_periodic:
-            return self.image
-        return range(max(self.image.stop, (self.values - 1) * self.slide.stride + self.slide.span))
+        image, (before, after) = self.image, self.slide.borders
+        if self.is_periodic:
+            return image
+        stop = max(image.stop, (self.values - 1) * self.slide.stride + self.slide.span)
+        return range(
+            image.start * (before.mode == "constant"),
+            image.stop if after.mode == "constant" else stop,
+        )
 
     @property
     def margins(self) -> tuple[range, range]:

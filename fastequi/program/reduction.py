@@ -13,7 +13,7 @@ from ..problem.convolution import Problem
 from ..problem.dtypes import Types
 from ..problem.geometry import window
 from ..problem.gradients import real_shape
-from ..problem.options import integers, parse_options
+from ..problem.options import convolution_options, integers
 from .convolution import PLAIN, blanking, copying, working_types
 from .steps import Call, Constant, Operand, Program, Step, Temporary
 
@@ -25,7 +25,7 @@ def weight_gradient(call: Call, weight_shape: Any, *arguments: Any) -> Program:
 
     Its operands are x, that gradient and the result, and its details are the result's `View`.
     """
-    (x, grad), options = call.inputs, parse_options(*arguments)
+    (x, grad), options = call.inputs, convolution_options(2, *arguments)
     problem, result = gradients.weight_gradient(
         x, integers("weight_shape", weight_shape), grad, options, call.out, call.channels_last
     )

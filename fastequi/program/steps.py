@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..problem.arrays import Array, Spec
 from ..problem.convolution import Problem
 from ..problem.dtypes import DType
+from ..problem.stacks import Repeats
 
 
 class Argument(NamedTuple):
@@ -92,12 +93,12 @@ class Program(NamedTuple):
     problem: Problem  # the whole, as the caller sees it
     result: Spec
     steps: list[Step]
+    repeats: Repeats = ()  # the steps run for each batch of a stack, which `problem` is one of
 
     @property
     def is_one_convolution(self) -> bool:
-        """Whether it is `conv2d`'s, whose only step takes the call's own arrays."""
-        whole = Step("convolution", self.problem, self.call.operands(self.result))
-        return self.steps == [whole]
+        """Whether it is a forward convolution, whose only step takes the call's own arrays."""
+        return self.problem.finds_structure
 
 
 def one_step(operation: str, call: Call, problem: Problem) -> Program:

@@ -17,8 +17,9 @@ from ..kernels.rules.folding import Addition, Lines
 from ..problem import geometry, gradients
 from ..problem.arrays import Spec, View
 from ..problem.convolution import Problem
-from ..problem.options import integers, parse_options
+from ..problem.options import convolution_options, integers
 from .convolution import blanking, copying, step_options, working_types
+from .missing import refuse_omitting
 from .phases import Phases, Spread, drawn_in
 from .steps import Call, Operand, Program, Step, Temporary
 
@@ -29,7 +30,8 @@ _THIN_MARGINS, _THIN_DEPTHWISE_MARGINS = 1 / 16, 1 / 4
 
 def transposition(call: Call, output_padding: Any, output_size: Any, *arguments: Any) -> Program:
     """`arguments` are those of `parse_options`."""
-    options = parse_options(*arguments)
+    options = convolution_options(2, *arguments)
+    refuse_omitting(options)
     weight, bias = call.weight_and_bias
     sizes = integers("output_padding", output_padding), integers("output_size", output_size)
     problem = gradients.transposed(

@@ -6,9 +6,11 @@ from ..ir.trace import I32, I64, Cell, Operand, Value, constant, select, when
 from ..rules.activations import ACTIVATIONS
 from ..rules.axes import Axes
 from ..rules.formats import convert, stored_type
-from ..rules.padding import CONSTANT, source_index
+from ..rules.padding import is_filled, source_index
 from .block import displaced, from_bits, load, resized, split, store, widen
 from .plain import traced
+
+_LAST_FILL = -2  # an index, as FILLED is for the first side's
 
 
 class WindowStyle(NamedTuple):
@@ -18,6 +20,7 @@ class WindowStyle(NamedTuple):
     stride: int
     dilation: int
     mode: int
+    has_two_fills: bool
 
 
 class Style(NamedTuple):
@@ -25,6 +28,8 @@ class Style(NamedTuple):
 
     rows: WindowStyle
     columns: WindowStyle
+    depth: WindowStyle | None  # see `problem.arrays.Depth`
+    depth_channels: int
     reads: tuple[str, ...]  # formats: x's, the precision, the sum's
     read_parts: int  # 2 if real channels pair up as complex ones
     x_is_complex: bool  # if not, a complex fill has made it so
@@ -34,14 +39,21 @@ class Style(NamedTuple):
     wide: bool  # whether a count, or a stride within an image, needs 64 bits
 
 
+class Fill(NamedTuple):
+    """The bits of floats of the sum's type."""
+
+    real: int
+    imaginary: int
+
+
 class Edge(NamedTuple):
     """An axis at run time."""
 
     size: int
     before: int
     outputs: int
-    fill_real: int  # the bits of a float of the sum's type
-    fill_imaginary: int
+    first_fill: Fill
+    last_fill: Fill
 
 
 class Frame(NamedTuple):
@@ -52,6 +64,8 @@ class Frame(NamedTuple):
     images: int
     rows: Edge
     columns: Edge
+    depth: Edge
+    depth_stride: int
     slope: int  # the bits of a float of the precision
 
 
@@ -92,7 +106,12 @@ class Images:
 
     def _source(self, position: Value, edge: Any, window: WindowStyle) -> Value:
         position, size = position - self.index(edge.before), self.index(edge.size)
-        return self.index(traced(source_index, position, size, window.mode))
+        index = self.index(traced(source_index, position, size, window.mode))
+        return (
+            select((index < 0) & (position >= 0), _LAST_FILL, index)
+            if window.has_two_fills
+            else index
+        )
 
     def fetch(
         self, image: Value, channel: Value, row: Value, column: Value, wanted: Value | None = None
@@ -104,18 +123,28 @@ class Images:
         if not style.x_is_complex:
             inside = part.equals(0)
         fill = zero
-        # Rows are padded first, so a corner takes the columns' fill.
-        axes = (row, frame.rows, style.rows), (column, frame.columns, style.columns)
+        # Earlier axes are padded first, so a corner takes the last one's fill.
+        axes = [(row, frame.rows, style.rows), (column, frame.columns, style.columns)]
+        first = self._x + widen(part) * int(style.reads[0][2:])
+        if depth := style.depth:
+            own, tap, group = split(channel, style.depth_channels, depth.taps)
+            position = self.index(image) * depth.stride + tap * depth.dilation
+            axes.insert(0, (self._source(position, frame.depth, depth), frame.depth, depth))
+            first += widen(axes[0][0]) * frame.depth_stride
+            image, channel = image.like(0), group * style.depth_channels + own
         for index, edge, window in axes:
-            if window.mode == CONSTANT:
-                bits = select(part.equals(0), edge.fill_real, edge.fill_imaginary)
+            if is_filled(window.mode):
+                bits = select(part.equals(0), *edge.first_fill)
+                if window.has_two_fills:
+                    bits = select(
+                        index.equals(_LAST_FILL), select(part.equals(0), *edge.last_fill), bits
+                    )
                 fill, inside = (
                     select(index < 0, from_bits(bits, self.real), fill),
                     inside & (index >= 0),
                 )
         if wanted is not None:
             fill, inside = select(wanted, fill, zero), inside & wanted
-        first = self._x + widen(part) * int(style.reads[0][2:])
         address = _address(first, frame.x, image, channel, row, column)
         return Fetched(address, inside, fill, style.reads)
 

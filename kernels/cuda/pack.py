@@ -26,6 +26,8 @@ class PackArguments(NamedTuple):
     bias: Address
     packed: Address
     weight_strides: Axes  # of outputs, inputs, rows and columns; negative ones turn the kernel
+    depth_stride: int
+    depth_channels: int  # a volume's inputs are so many channels at each depth
     bias_stride: int
     matrix: Matrix
     inputs: int  # real channels in a group
@@ -67,8 +69,9 @@ def pack(
 
     value = Cell(constant(0, real))
     with when(is_tap & (output < matrix.outputs)):
-        address = arguments.weight
-        for i, stride in zip((target, source, u, v), arguments.weight_strides, strict=True):
+        own, depth = split(source, arguments.depth_channels)
+        address = arguments.weight + depth * arguments.depth_stride
+        for i, stride in zip((target, own, u, v), arguments.weight_strides, strict=True):
             address += i * stride
         # A complex weight acts on (real, imaginary) as [[re, -im], [im, re]].
         entry = _part(address, weight, part_in ^ part_out, forms)

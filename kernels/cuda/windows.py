@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from ..ir.layout import Address
-from ..ir.trace import I64, Value, constant, select, when
+from ..ir.trace import I64, Value, constant, select, size_of, when
 from ..rules.formats import convert, stored_type
 from ..rules.local import Filter, window_sums
+from ..rules.missing import rescaled
 from ..rules.reductions import fold_window
 from .block import load, split, thread_index, traced_kernel, widen
 from .images import Frame, Images, Style
@@ -77,6 +78,21 @@ def move(job: Any, block: Value, style: Style, operation: str) -> None:
             phase = _phase(job, place[0]) if operation == "downsample" else [constant(0)] * 2
             value = _read(job, images, place, *phase)
         images.finish(*place, value, exists)  # type: ignore[call-arg]
+
+
+@traced_kernel(WindowArguments)
+def quotient(job: Any, block: Value, style: Style) -> None:
+    """Finish `nan_policy="omit"`. x has the values' sums, and validity's as further images."""
+    images = Images(job.x, job.out, job.frame, style)
+    place, exists = _place(job, block, images)
+    with when(exists):
+        firsts = place[0], place[0] + images.index(job.frame.images)
+        values, validity = (images.fetch(first, *place[1:]).value for first in firsts)
+        size = size_of(images.real)
+        total, bias = (
+            load(job.table + (2 * widen(place[1]) + n) * size, images.real) for n in (0, 1)
+        )
+        images.finish(*place, rescaled(values, validity, total, bias), exists)  # type: ignore[call-arg]
 
 
 @traced_kernel(WindowArguments)

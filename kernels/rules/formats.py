@@ -1,6 +1,8 @@
 """Conversions between the formats that arrays store and the floats that sums use.
 
 A format is NumPy's type string, such as "<f4" or ">u2". bfloat16 is spelled "<g2".
+On its way, a float may pass through the kind VALUES, which has 0 for NaN, or through VALIDITY,
+which has 0 for NaN and 1 for anything else.
 """
 
 import itertools
@@ -13,6 +15,7 @@ from ..ir.host import FEATURES
 from ..ir.trace import F32, F64, FLOATS, I32, Value, fma, llvm, maximum, minimum, select, size_of
 
 NATIVE, _FOREIGN = ("<", ">") if sys.byteorder == "little" else (">", "<")
+VALUES, VALIDITY = "z", "v"
 _I16 = ir.IntType(16)
 
 
@@ -71,6 +74,9 @@ def _encode(value: Value, form: str) -> Value:
     kind, size = form[1], int(form[2:])
     if kind in "iu":
         value = _to_integer(value, size, signed=kind == "i")
+    elif kind in (VALUES, VALIDITY):
+        value = _resize(value, size)
+        value = select(value.equals(value), value if kind == VALUES else value.like(1), 0)
     elif size == 2:
         value = (_to_bfloat if kind == "g" else _to_half)(_resize(value, 4))
     else:

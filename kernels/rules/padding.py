@@ -4,13 +4,15 @@ from numba.extending import register_jitable
 
 CONSTANT, CIRCULAR, REFLECT, SYMMETRIC, REPLICATE = range(5)
 FILLED = -1
+_MODES = 8  # an axis's number is its first side's mode, plus this many times its second's
 
 
 @register_jitable
-def source_index(position: int, size: int, mode: int) -> int:
+def source_index(position: int, size: int, modes: int) -> int:
     """Where `position` reads along an axis of `size` cells, or FILLED for the fill value."""
     if 0 <= position < size:
         return position
+    mode = modes % _MODES if position < 0 else modes // _MODES
     if mode == CONSTANT:
         return FILLED
     if mode == CIRCULAR:
@@ -24,4 +26,10 @@ def source_index(position: int, size: int, mode: int) -> int:
 
 
 def mode_number(name: str) -> int:
-    return int(globals()[name.upper()])
+    """Of a mode, or of one for each side, as in "constant/reflect"."""
+    sides = [int(globals()[side.upper()]) for side in name.split("/")]
+    return sides[0] + _MODES * sides[-1]
+
+
+def is_filled(modes: int) -> bool:
+    return CONSTANT in divmod(modes, _MODES)

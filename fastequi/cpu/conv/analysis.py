@@ -25,7 +25,7 @@ from ...problem.arrays import Array
 from ...problem.convolution import Problem
 from ...problem.dtypes import FLOAT32, DType
 from ...problem.structure import Structure
-from ...problem.weights import real_bias, real_weight
+from ...problem.weights import as_applied, real_bias, real_weight
 from ...program.convolution import has_one_real_input, structure_counts
 from ...program.executable import Buffers
 from ..engine import jobs
@@ -52,7 +52,7 @@ def may_have_structure(problem: Problem) -> bool:
 
 def find(problem: Problem, weight: Array, bias: Array | None = None) -> Findings | None:
     """None if nothing would be gained by knowing more than the weight's shape."""
-    weight = real_weight(problem, weight[..., ::-1, ::-1] if problem.options.flip else weight)
+    weight = real_weight(problem, as_applied(problem, weight))
     kernels, biases = weight.reshape(-1, *weight.shape[-2:]), real_bias(problem, bias)
     if len(kernels) > 1 and kernels[0, 0, 0] == kernels[1, 0, 0] and (kernels == kernels[0]).all():
         kernels = kernels[:1]
@@ -133,7 +133,12 @@ def _in_integers(
 def _input_range(problem: Problem) -> tuple[int, int] | None:
     """The least and the largest padded cell, if they are integers of at most 16 bits."""
     dtype = problem.x.dtype
-    if dtype.kind not in "biu" or dtype.itemsize > 2:
+    if (
+        dtype.kind not in "biu"
+        or dtype.itemsize > 2
+        or problem.options.nan_policy == "omit"
+        or problem.x.is_virtual
+    ):
         return None
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     fills = [slide.fill.real for slide in problem.slides]

@@ -56,7 +56,9 @@ def with_rows_joined(problem: Problem) -> Problem:
     rows, columns, views = problem.rows, problem.columns, (problem.x, problem.out)
     if problem.area > 1 or any((s.stride, s.before, s.after) != (1, 0, 0) for s in (rows, columns)):
         return problem
-    if any(view.strides.rows != view.shape.columns * view.strides.columns for view in views):
+    if problem.x.reading or any(
+        view.strides.rows != view.shape.columns * view.strides.columns for view in views
+    ):
         return problem
     pixels = rows.size * columns.size
     x, out = (view._replace(shape=view.shape._replace(rows=1, columns=pixels)) for view in views)

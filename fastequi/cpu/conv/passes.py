@@ -75,7 +75,8 @@ class PlanePasses(Planner):
         self.name = f"{' and '.join(_NAMES[kind] for kind in sorted(self.kinds))}, {self.name}"
         self.name += f", of rank {structure.terms}" * (structure.terms > 1)
         fills = [slide.fill for slide in problem.slides]
-        self.is_finite = problem.x.dtype.kind in "biu" and all(abs(f) < 1e38 for f in fills)
+        is_integer = problem.x.dtype.kind in "biu" and not problem.x.depth
+        self.is_finite = is_integer and all(abs(fill) < 1e38 for fill in fills)
         self.scans = PLAIN in self.kinds and not self.is_finite
         self._choose_recipes()
         self._choose_style()
@@ -106,7 +107,11 @@ class PlanePasses(Planner):
         self.levels = 1 + sum(each.stage == LEVEL for each in sums)
         takes_columns = self.kinds <= {SEPARABLE, BOX}
         is_cheap = problem.x.dtype == self.dtype or rows.taps <= _MOST_CONVERTED_TAPS
-        may_read_x = self._is_dense(problem.x) and (is_cheap or self.down == RUNNING)
+        may_read_x = (
+            self._is_dense(problem.x)
+            and not problem.x.is_virtual
+            and (is_cheap or self.down == RUNNING)
+        )
         # A tall kernel's halo would leave no room in the cache for rows of any length.
         halo = self.levels * min(rows.span, BAND * rows.taps)
         wide = _WIDE_BYTES + problem.columns.span * self.pixel * self.size

@@ -49,6 +49,8 @@ class _Stencil(Planner):
             raise Declined("the kernel is too large")
         if rows.stride > 1:
             raise Declined("the kernel is strided")
+        if rows.sides or problem.columns.sides:
+            raise Declined("an axis has two kinds of border")
         if problem.converts_x or problem.converts_sums:
             raise Declined("x or the result must be converted")
         super().__init__(problem, available, problem.sum_type.itemsize)

@@ -65,7 +65,7 @@ def ahead(
     out_step = Extent(across, out.strides.images, problem.outputs * across, *out.strides[2:])
 
     count, of_x, of_out = 0, _NOTHING, _NOTHING
-    if is_cold(x, blocking.threads):
+    if is_cold(x, blocking.threads) and not x.depth:
         indices = [np.arange(block.images), np.arange(block.groups * channels)]
         indices += map(_positions, problem.slides, block[3:])
         count, of_x = 1, _footprint(tables, indices, x.strides, tiles)

@@ -1,5 +1,6 @@
 """What a CPU planner hands back, and how that becomes a function of the buffers."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ from ...kernels.cpu.engine.blocks import Extent
 from ...kernels.cpu.engine.interrupts import lookout
 from ...kernels.cpu.engine.launch import Job, Place
 from ...kernels.cpu.engine.records import Tables
+from ...kernels.cpu.engine.repeat import Repeated, repeated
 from ...kernels.ir.layout import Address, Routine
+from ...problem.geometry import round_up
 from ...program.executable import Buffers
 from ...program.steps import Operand, Step
 from . import threads
@@ -56,6 +59,25 @@ def spread(tasks: int, cycles: float, available: int) -> Blocking:
     """For tasks that are no blocks of the output, and take `cycles` in all."""
     workers = threads.worthwhile(cycles, min(available, tasks))
     return Blocking(Extent(1, 1, 1, 1, 1), tasks, workers, cycles / workers)
+
+
+def repeating(work: Work, axes: list[tuple[int, ...]], available: int) -> Work:
+    """`work` for each index on some axes. An axis is a size, then each operand's stride."""
+    tables, count = Tables(), math.prod(axis[0] for axis in axes)
+    tables.keep(work.tables)
+    (block, tasks, workers, cycles), operands = work.blocking, len(axes[0]) - 1
+    at = round_up(work.scratch_bytes, 8)
+    details = Repeated(
+        task=work.task,
+        details=tables.add(work.details),
+        tasks=tasks,
+        operand_count=operands,
+        operands_at=at,
+        axes=tables.add(axes[::-1]),
+        axis_count=len(axes),
+    )
+    blocking = spread(count * tasks, count * cycles * workers, available)._replace(block=block)
+    return Work(repeated(), details, tables, blocking, at + 8 * operands)
 
 
 class Launcher(NamedTuple):

@@ -19,7 +19,7 @@ from ...problem.arrays import Array, Spec, c_strides
 from ...problem.convolution import Problem
 from ...problem.dtypes import DType
 from ...problem.geometry import ceil_div, round_up
-from ...problem.weights import real_bias, real_weight
+from ...problem.weights import as_applied, real_bias, real_weight
 from ...program.convolution import TapSubset
 from ...program.executable import Buffers
 from ...program.steps import Operand, Prepared, Step
@@ -174,6 +174,7 @@ def packed_weights(step: Step, key: Hashable, packing: Packing, available: int) 
     stored = _Stored(sources[0].spec, *channels, subset, problem.options.flip)
     # NumPy converts a whole weight, since a kernel for its type would take long to compile.
     by_numpy = types.is_complex or (stored.weight.dtype != types.precision and not subset)
+    by_numpy |= len(stored.weight.shape) % 2 == 1  # a signal's or a volume's
     if by_numpy:
         outputs = (math.prod(channels), 1) if panels.weight_stride else ()
         stored = _Stored(Spec((*outputs, 1, panels.taps), types.precision), *channels)
@@ -185,7 +186,7 @@ def packed_weights(step: Step, key: Hashable, packing: Packing, available: int) 
 
     def converted(weight: Array) -> Array:
         weight = subset.of(weight, problem.groups) if subset else weight
-        return real_weight(problem, weight[..., ::-1, ::-1] if problem.options.flip else weight)
+        return real_weight(problem, as_applied(problem, weight))
 
     def make(weight: Array, bias: Array | None = None) -> Array:
         if phases > 1 and bias is not None:

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from ...kernels.cpu.engine import copy, target
 from ...kernels.cpu.engine.finish import Finishing, finisher
 from ...kernels.cpu.engine.records import Tables
-from ...kernels.cpu.engine.stage import Run, StagedAxis, Staging, stager
+from ...kernels.cpu.engine.stage import Run, StagedAxis, StagedDepth, Staging, stager
 from ...kernels.cpu.engine.target import LINE_BYTES
 from ...kernels.rules import padding
 from ...kernels.rules.axes import Axes
-from ...problem.arrays import View
+from ...problem.arrays import View, read_formats
 from ...problem.convolution import Problem
 from ...problem.dtypes import DType, Types, format_of
 from ...problem.geometry import Slide, ceil_div, round_up
@@ -119,7 +119,16 @@ def formats(*dtypes: DType) -> list[str]:
 
 def copier(*dtypes: DType) -> int:
     """The routine that copies from the first type to the last, rounding to those between."""
-    forms = formats(*dtypes)
+    return _copier(formats(*dtypes))
+
+
+def _reader(x: View, types: Types, staged: DType) -> int:
+    return _copier(
+        [form for form, _ in itertools.groupby(read_formats(x, types.precision, staged))]
+    )
+
+
+def _copier(forms: list[str]) -> int:
     widest = max(4, *(int(form[2:]) for form in forms))
     return copy.copy(target.lanes(widest), *forms)
 
@@ -151,30 +160,48 @@ def staging(
     staged: DType,
 ) -> int:
     """The address of the `Staging` that fills these lines from `x`."""
-    fills = [slide.fill for slide in slides]
-    addresses = [constants(tables, [f.real, f.imag], types.precision, staged) for f in fills]
+
+    def fills(slide: Slide) -> int:
+        parts = [part for _, fill in slide.borders for part in (fill.real, fill.imag)]
+        return constants(tables, parts, types.precision, staged)
+
+    depth = StagedDepth(taps=0)
+    if x.depth:
+        slide = x.depth.slide
+        depth = StagedDepth(
+            taps=slide.taps,
+            size=slide.size,
+            mode=padding.mode_number(slide.mode),
+            fill=fills(slide),
+            stride=slide.stride,
+            dilation=slide.dilation,
+            before=slide.before,
+            step=x.depth.stride,
+            channels=x.depth.channels,
+        )
     rows, columns = (
         StagedAxis(
             size=slide.size,
             mode=padding.mode_number(slide.mode),
-            fill=fill,
+            fill=fills(slide),
             stride=slide.stride,
             step=line.step,
             advance=line.advance,
             runs=tables.add(line.runs),
             run_count=len(line.runs),
         )
-        for slide, line, fill in zip(slides, lines, addresses, strict=True)
+        for slide, line in zip(slides, lines, strict=True)
     )
     record = Staging(
         stager=stager(),
         rows=rows,
         columns=columns,
+        depth=depth,
         source=x.strides,
         staged=strides,
         parts=1 + types.reads_complex,
         imaginary=x.dtype.itemsize // 2 * (x.dtype.kind == "c"),
-        convert=copier(x.dtype, types.precision, staged),
+        convert=_reader(x, types, staged),
         fill=copy.fill(staged.itemsize),
         zero=tables.add([0]),
     )
@@ -191,7 +218,7 @@ def _finishers(problem: Problem, sum_type: DType) -> tuple[int, int]:
 
 
 def compile_staging(x: View, types: Types, staged: DType) -> None:
-    stager(), copy.fill(staged.itemsize), copier(x.dtype, types.precision, staged)
+    stager(), copy.fill(staged.itemsize), _reader(x, types, staged)
 
 
 def compile_finishing(problem: Problem, sum_type: DType) -> None:

@@ -51,7 +51,7 @@ def _paired(problem: Problem) -> Problem | None:
         return None
     x, out = (
         View(Axes(*sides, *shape[2:]), Axes(strides[outer], dtype.itemsize, *strides[2:]), dtype)
-        for shape, strides, dtype in arrays
+        for shape, strides, dtype, *_ in arrays
     )
     return replace(real, x=x, out=out)
 

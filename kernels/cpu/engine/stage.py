@@ -6,7 +6,7 @@ A complex channel becomes two real ones, the real part first.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...ir.layout import Address, Routine
+from ...ir.layout import Address, Routine, flatten, rebuild
 from ...ir.trace import (
     Cell,
     Value,
@@ -14,6 +14,7 @@ from ...ir.trace import (
     constant,
     loop,
     loop_while,
+    maximum,
     minimum,
     select,
     when,
@@ -36,7 +37,7 @@ class Run(NamedTuple):
 class StagedAxis(NamedTuple):
     size: int
     mode: int
-    fill: Address  # the fill's real and imaginary parts, 8 bytes apart
+    fill: Address  # each side's real and imaginary parts, 8 bytes apart
     stride: int
     step: int  # positions between a run's cells: the stride, or 1
     advance: int  # cells between neighbouring outputs: 1, or the stride
@@ -44,10 +45,25 @@ class StagedAxis(NamedTuple):
     run_count: int
 
 
+class StagedDepth(NamedTuple):
+    """See `problem.arrays.Depth`."""
+
+    taps: int  # 0 if x is no volume
+    size: int = 0
+    mode: int = 0
+    fill: Address = 0
+    stride: int = 0
+    dilation: int = 0
+    before: int = 0
+    step: int = 0  # in bytes
+    channels: int = 0
+
+
 class Staging(NamedTuple):
     stager: Routine
     rows: StagedAxis
     columns: StagedAxis
+    depth: StagedDepth
     source: Axes
     staged: Axes
     parts: int  # 2 if the sum reads complex values
@@ -73,6 +89,27 @@ class _Segment(NamedTuple):
     cells: Value
     source: Value  # an index, or FILLED
     step: Value
+    fill: Value
+
+
+class _Two(NamedTuple):
+    outer: Value
+    inner: Value
+
+
+class _Planes(NamedTuple):
+    """Planes that one strided read fills, on two axes."""
+
+    shape: _Two
+    source: Value
+    source_strides: _Two
+    target: Value
+    target_strides: _Two
+    fill: Value  # 0 unless they lie in a volume's padding
+
+
+def _fill_at(axis: Any, position: Value) -> Value:
+    return axis.fill + select(position < 0, 0, 16)
 
 
 def _is_inside(axis: Any, position: Value) -> Value:
@@ -93,9 +130,12 @@ def _segment(axis: Any, position: Value, cell: Value, most: Value) -> _Segment:
             first.value = select(count.value.equals(0), index, first.value)
             step.value = select(count.value <= 1, index - first.value, step.value)
             follows = ~_is_inside(axis, at) & index.equals(first.value + count.value * step.value)
+            follows &= (at < 0).equals(position < 0)
             limit.value = select(follows, limit.value, 0)
             count.value += select(follows, 1, 0)
-    return _Segment(cell, minimum(count.value, most), first.value, step.value)
+    return _Segment(
+        cell, minimum(count.value, most), first.value, step.value, _fill_at(axis, position)
+    )
 
 
 def _segments(axis: Any, first_output: Value, outputs: Value) -> Iterator[_Segment]:
@@ -117,28 +157,60 @@ def stage(
     call_routine(load_record(staging, Staging).stager, block)
 
 
+def _planes(staging: Any, block: Any) -> Iterator[_Planes]:
+    """All of an image's block at once. Of a volume's, its groups at one depth of one window."""
+    source, staged, parts, depth = staging.source, staging.staged, staging.parts, staging.depth
+    first, channels = (axes.channels >> parts - 1 for axes in (block.start, block.shape))
+    steps, group = _Two(staged.images, staged.channels * parts), depth.taps * depth.channels
+    x = block.x + block.start.images * source.images + first * source.channels
+    whole = _Planes(
+        _Two(block.shape.images, channels), x, _Two(*source[:2]), block.scratch, steps, constant(0)
+    )
+    for image in loop(0, select(depth.taps > 0, block.shape.images, 1)):
+        for tap in loop(0, maximum(depth.taps, 1)):
+            found = [Cell(word) for word in flatten(whole)]
+            with when(depth.taps > 0):
+                position = (block.start.images + image) * depth.stride - depth.before
+                position += tap * depth.dilation
+                index = jitted(source_index, position, depth.size, depth.mode)
+                planes = _Planes(
+                    shape=_Two(channels // group, depth.channels),
+                    source=block.x + index * depth.step + first // depth.taps * source.channels,
+                    source_strides=_Two(depth.channels * source.channels, source.channels),
+                    target=block.scratch + image * steps[0] + tap * depth.channels * steps[1],
+                    target_strides=_Two(group * steps[1], steps[1]),
+                    fill=select(index.equals(FILLED), _fill_at(depth, position), 0),
+                )
+                for cell, word in zip(found, flatten(planes), strict=True):
+                    cell.value = word
+            yield rebuild((cell.value for cell in found), _Planes)
+
+
 @traced_routine(Stage)
 def stager(block: Any) -> None:
     staging = load_record(block.staging, Staging)
-    source, staged, parts = staging.source, staging.staged, staging.parts
-    first_channel, channels = block.start.channels >> parts - 1, block.shape.channels >> parts - 1
-    x = block.x + block.start.images * source.images + first_channel * source.channels
+    source, staged = staging.source, staging.staged
     for rows in _segments(staging.rows, block.start.rows, block.shape.rows):
         for columns in _segments(staging.columns, block.start.columns, block.shape.columns):
-            # Rows are padded first, so a corner holds the columns' fill.
-            fill = select(columns.source.equals(FILLED), staging.columns.fill, staging.rows.fill)
-            is_filled = rows.source.equals(FILLED) | columns.source.equals(FILLED)
-            origin = x + rows.source * source.rows + columns.source * source.columns
-            strides = (*source[:2], rows.step * source.rows, columns.step * source.columns)
-            to = block.scratch + rows.cell * staged.rows + columns.cell * staged.columns
-            for part in loop(0, select(is_filled & (block.keep_fill > 0), 0, parts)):
-                is_constant = is_filled | (part > staging.imaginary)
-                value = select(is_filled, fill + 8 * part, staging.zero)
-                piece = Copy(
-                    Axes(block.shape.images, channels, rows.cells, columns.cells),
-                    select(is_constant, value, origin + part * staging.imaginary),
-                    Axes(*(select(is_constant, 0, stride) for stride in strides)),
-                    to + part * staged.channels,
-                    staged._replace(channels=staged.channels * parts),
-                )
-                call_routine(select(is_constant, staging.fill, staging.convert), piece)
+            is_border = rows.source.equals(FILLED) | columns.source.equals(FILLED)
+            corner = rows.source * source.rows + columns.source * source.columns
+            steps = rows.step * source.rows, columns.step * source.columns
+            to = rows.cell * staged.rows + columns.cell * staged.columns
+            for planes in _planes(staging, block):
+                # Earlier axes are padded first, so a corner holds the last one's fill.
+                fill = select(rows.source.equals(FILLED), rows.fill, planes.fill)
+                fill = select(columns.source.equals(FILLED), columns.fill, fill)
+                for part in loop(0, select(is_border & (block.keep_fill > 0), 0, staging.parts)):
+                    is_constant = fill.differs(0) | (part > staging.imaginary)
+                    value = select(fill.differs(0), fill + 8 * part, staging.zero)
+                    strides = *planes.source_strides, *steps
+                    piece = Copy(
+                        Axes(*planes.shape, rows.cells, columns.cells),
+                        select(
+                            is_constant, value, planes.source + corner + part * staging.imaginary
+                        ),
+                        Axes(*(select(is_constant, 0, stride) for stride in strides)),
+                        planes.target + to + part * staged.channels,
+                        Axes(*planes.target_strides, *staged[2:]),
+                    )
+                    call_routine(select(is_constant, staging.fill, staging.convert), piece)
