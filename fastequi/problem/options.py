@@ -274,7 +274,7 @@ def _fill(value: Any, modes: tuple[Any, ...]) -> Any:
         return [fill if name == "constant" else 0.0 for name in _sides(mode)]
 
     fills = list(map(sides, _each("fill", value, len(modes)), modes))
-    kind = complex if any(type(fill) is complex for pair in fills for fill in pair) else float
+    kind: Any = complex if any(type(fill) is complex for pair in fills for fill in pair) else float
     return tuple((kind(before), kind(after)) for before, after in fills)
 
 
