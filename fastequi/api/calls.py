@@ -112,7 +112,7 @@ class Operation:
             for name, array in zip(self.names[1:], others, strict=False)
         )
         problem, regridding = self._outline(x.values, others + self.weights)
-        omits = getattr(problem.options, "nan_policy", None) == "omit"
+        omits = problem.options.nan_policy == "omit"
         values = x.with_nans(problem.types.precision) if omits else x.unmasked()
         x.check_activation(problem.options.activation)
         wrap = x.wrapper(regridding)

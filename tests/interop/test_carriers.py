@@ -1,8 +1,10 @@
 """Labels, units, headers and masks that a call honours."""
 
+import re
+
 import numpy as np
 import pytest
-from support import assert_same, noise
+from support import TESTS, assert_same, noise, run_python
 
 import fastequi as fe
 
@@ -221,6 +223,9 @@ def test_a_bias_and_a_fill_are_converted():
         with pytest.raises(TypeError, match="weight has the unit"):
             fe.conv2d(x, KERNEL / u.m)
     assert fe.translate(X * u.mJy, 1, "constant", fill=1 * u.Jy)[0, 0] == 1 * u.Jy
+    sides = {"padding": 1, "padding_mode": "constant"}
+    y = fe.conv2d(X * u.mJy, KERNEL, fill=((1 * u.Jy, 0), 2 * u.Jy), **sides)
+    assert_same(y.value, fe.conv2d(X, KERNEL, fill=((1000, 0), 2000), **sides))
     assert fe.translate(X * u.percent, 1, "constant", fill=1 * u.one)[0, 0] == 100 * u.percent
 
 
@@ -294,3 +299,139 @@ def test_what_a_frame_cannot_keep():
     for call in (fe.global_max_pool2d, lambda x: fe.conv2d(x, np.ones((2, 1, 1, 1)))):
         with pytest.raises(ValueError, match="same axes"):
             call(nddata.CCDData(X, unit="adu", wcs=sky("pc")))
+
+
+HIDDEN = np.random.default_rng(1).random(X.shape) < 0.3
+HIDDEN[:4, :4] = True  # some windows have no valid cell
+
+
+def _in_chunks(array, mask, is_known, masked=np.ma.array):
+    meta = masked(array[:0, :0], mask=mask[:0, :0]) if is_known else array[:0, :0]
+    return da.map_blocks(
+        lambda a, m: masked(a, mask=m), da.from_array(array, 4), da.from_array(mask, 4), meta=meta
+    )
+
+
+MASKS = {
+    "numpy.ma": lambda a, mask: np.ma.array(a, mask=mask),
+    "Masked": Masked,
+    "CCDData": lambda a, mask: nddata.CCDData(a, unit="adu", mask=mask),
+    "masked Quantity": lambda a, mask: Masked(u.Quantity(a, u.adu, a.dtype), mask),
+    "Quantity in numpy.ma": lambda a, mask: np.ma.array(u.Quantity(a, u.adu, a.dtype), mask=mask),
+    "Masked in a DataArray": lambda a, mask: labelled(Masked(a, mask)),
+    "chunks": lambda a, mask: _in_chunks(a, mask, True),
+    "Masked chunks": lambda a, mask: _in_chunks(a, mask, True, Masked),
+    "chunks that Dask does not know": lambda a, mask: _in_chunks(a, mask, False),
+    "chunks in a DataArray": lambda a, mask: labelled(_in_chunks(a, mask, False)),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(
+    ("given", "weight", "wanted", "computed"),
+    [
+        ("f4", "f8", None, "f4"),
+        (">f8", "f4", None, "f8"),
+        ("f2", "f4", None, "f2"),
+        (">i2", "f4", None, "f4"),
+        ("u1", "i8", None, "f8"),
+        ("i4", "f4", None, "f8"),
+        ("u1", "f4", "u1", "f4"),
+        ("i4", "f8", "f4", "f4"),
+    ],
+)
+def test_masked_cells_are_missing(name, given, weight, wanted, computed):
+    values, kernel = (40 * abs(X)).astype(given), np.arange(1, 10, dtype=weight).reshape(3, 3)
+    options = {"padding_mode": "reflect", "dtype": wanted, "nan_policy": "omit"}
+    x, before = MASKS[name](values, HIDDEN), values.copy()
+    expected = fe.conv2d(np.where(HIDDEN, np.nan, values).astype(computed), kernel, **options)
+    assert expected.dtype == fe.conv2d(values, kernel, **options).dtype
+    for y in (fe.conv2d(x, kernel, **options), fe.Conv2d(kernel, **options)(x)):
+        assert y.dtype == expected.dtype and getattr(y, "mask", None) is None
+        assert getattr(y, "unit", None) == (u.adu if "Quantity" in name or "CCD" in name else None)
+        assert isinstance(y, xr.DataArray) == ("DataArray" in name)
+        assert_same(np.asarray(y), expected)
+    assert_same(values, before)
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_is_refused_unless_cells_are_omitted(name):
+    with pytest.raises(TypeError, match="nan_policy='omit'"):
+        np.asarray(fe.conv2d(MASKS[name](X, HIDDEN), KERNEL))
+
+
+def test_an_empty_mask_and_a_full_one():
+    layer, values = fe.Conv2d(KERNEL, nan_policy="omit"), (40 * X).astype("i2")
+    assert_same(layer(np.ma.array(values)), layer(values))
+    assert np.isnan(layer(nddata.NDData(values, mask=True)).data).all()
+
+
+def test_the_reference_takes_masks_too():
+    x = np.ma.array((40 * X).astype("i2"), mask=HIDDEN)
+    y, expected = (each.conv2d(x, KERNEL, nan_policy="omit") for each in (fe.reference, fe))
+    np.testing.assert_allclose(y, expected, 1e-6)
+    assert y.dtype == expected.dtype
+    with pytest.raises(TypeError, match="unit 'adu'"):
+        fe.reference.conv2d(MASKS["CCDData"](X, HIDDEN), KERNEL, nan_policy="omit")
+
+
+def test_omitting_excuses_no_other_loss():
+    table = pytest.importorskip("astropy.table")
+    in_chunks = _in_chunks(X, HIDDEN, False, lambda a, mask: Masked(a * u.m, mask))
+    for x in (table.MaskedColumn(X, mask=HIDDEN, unit="m"), in_chunks):
+        with pytest.raises(TypeError, match="unit 'm'"):
+            np.asarray(fe.conv2d(x, KERNEL, nan_policy="omit"))
+    with pytest.raises(TypeError, match="weight is a masked"):
+        fe.conv2d(X, np.ma.array(KERNEL), nan_policy="omit")
+
+
+@pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])
+def test_volumes_and_signals_with_leading_axes(layout):
+    sizes = {"run": 2, "time": 2, "channel": 2, "z": 5, "y": 6, "x": 7}
+    values = noise(np.random.default_rng(2), tuple(sizes.values()))
+    x = xr.DataArray(values, {dim: np.arange(size) for dim, size in sizes.items()})
+    x = x.transpose(..., "channel") if layout == "NDHWC" else x
+    y = fe.conv3d(x, np.ones((2, 3, 1)), stride=(1, 2, 3), layout=layout)
+    assert_same(y.data, fe.conv3d(x.data, np.ones((2, 3, 1)), stride=(1, 2, 3), layout=layout))
+    expected = {"time": [0, 1], "z": [0.5, 1.5, 2.5, 3.5], "y": [1, 3], "x": [0, 3, 6]}
+    assert y.dims == x.dims and {dim: y[dim].data.tolist() for dim in expected} == expected
+    signal = fe.conv1d(x.transpose(..., "z"), [1.0, 1, 1])
+    xr.testing.assert_identical(signal.coords.to_dataset(), x.isel(z=[1, 2, 3]).coords.to_dataset())
+
+
+def test_no_library_is_imported_for_another_ones_arrays():
+    code = """
+        import sys, numpy as np, fastequi
+        fastequi.conv2d(np.ma.masked_less(np.eye(4), 1), [[1.0]], nan_policy="omit")
+        print(sorted({"astropy", "xarray", "dask", "pandas"} & set(sys.modules)))
+    """
+    assert run_python(code) == "[]\n"
+
+
+def recipe(heading):
+    page = (TESTS.parent / "docs" / "arrays.md").read_text("utf-8")
+    scope = {}
+    exec(re.search(rf"^## {heading}\n.*?^```python\n(.*?)^```", page, re.S | re.M)[1], scope)
+    return scope
+
+
+def test_the_xarray_recipe():
+    recipe("xarray")
+
+
+@pytest.mark.filterwarnings("ignore:nan_treatment='interpolate'")
+@pytest.mark.parametrize(
+    ("boundary", "fill"), [("fill", 0), ("fill", 2.5), ("fill", np.nan), ("extend", 0), ("wrap", 0)]
+)
+def test_the_astropy_recipe(rng, boundary, fill):
+    ours, theirs = map(recipe("astropy").get, ("fast_convolve", "convolve"))
+    image, kernel = rng.random((30, 40)), rng.random((5, 7))
+    image[rng.random(image.shape) < 0.1], image[10:20, 10:20] = np.nan, np.nan
+    x = np.ma.array(image, mask=rng.random(image.shape) < 0.1)
+    expected = theirs(x, kernel, boundary, fill)
+    assert np.isnan(expected).any()
+    np.testing.assert_allclose(ours(x, kernel, boundary, fill), expected, 1e-13)
+
+    unscaled = fe.conv2d(x, kernel, flip=True, nan_policy="omit")
+    expected = theirs(x, kernel, None, normalize_kernel=False)
+    np.testing.assert_allclose(unscaled, expected[2:-2, 3:-3], 1e-13)
