@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .interop.arrays import as_array, check_writable
+from .interop.carriers import Carrier
 from .problem import dtypes
 from .problem.arrays import Array, spec
 from .problem.geometry import Slide, has_channels_last
-from .problem.meaning import refuse_loading
+from .problem.meaning import refuse_loading, refuse_meaning
 from .problem.options import Border, Options, PaddingLike, PairLike, convolution_options
 from .program.convolution import whole_problem
 from .program.missing import check_signs
@@ -48,7 +49,9 @@ conv1d, conv2d, conv3d = map(_of_rank, (1, 2, 3))
 def _convolve(x: Any, weight: Any, bias: Any, options: Options, out: Any = None) -> Any:
     """Along any number of spatial axes."""
     refuse_loading("x", x)
-    x, weight = as_array("x", x), as_array("weight", weight)
+    refuse_meaning("x", x, but_masks=options.nan_policy == "omit")
+    given = Carrier("x", x)
+    x, weight = as_array("x", given.values), as_array("weight", weight)
     bias = None if bias is None else as_array("bias", bias)
     if out is not None:
         check_writable(out)
@@ -57,6 +60,8 @@ def _convolve(x: Any, weight: Any, bias: Any, options: Options, out: Any = None)
         Call((spec(x),), weights, None if out is None else spec(out)), options
     )
     slides, types, rank = problem.slides, problem.types, options.rank
+    if options.nan_policy == "omit":
+        x = as_array("x", given.with_nans(types.precision))
 
     def widened(values: Any) -> Array:
         is_complex = np.iscomplexobj(values)

@@ -74,7 +74,8 @@ def test_the_recipe_for_missing_pixels(rng, masks, exact):
 
 def test_the_jax_recipe_under_every_transformation(rng):
     jax = pytest.importorskip("jax")
-    pytest.importorskip("torch")  # for the page's other example
+    for library in ("torch", "xarray", "astropy"):  # for the page's other examples
+        pytest.importorskip(library)
     ours = recipes_of("arrays.md")["jax_conv2d"](stride=2, padding=1)
     xs, ws = noise(rng, (3, 2, 3, 10, 9)), noise(rng, (3, 4, 3, 3, 3))
 
