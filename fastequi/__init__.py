@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from . import reference
 from .api.convolution import conv1d, conv2d, conv3d
-from .api.gradients import conv2d_weight_grad, conv_transpose2d
+from .api.gradients import (
+    conv1d_weight_grad,
+    conv2d_weight_grad,
+    conv3d_weight_grad,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from .api.layer import Conv1d, Conv2d, Conv3d
 from .api.local import locally_connected2d
 from .api.plan import Plan
@@ -24,10 +31,14 @@ __all__ = [
     "blur_pool2d",
     "check_equivariance",
     "conv1d",
+    "conv1d_weight_grad",
     "conv2d",
     "conv2d_weight_grad",
     "conv3d",
+    "conv3d_weight_grad",
+    "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cuda_available",
     "get_num_threads",
     "global_avg_pool2d",

@@ -33,6 +33,14 @@ class Call:
             *self.arrays, **self.options | changes
         )
 
+    def transposed(self, y, **changes):
+        function = getattr(fastequi, f"conv_transpose{self.rank}d")
+        return function(y, self.weight, output_size=self.x.shape, **self.options | changes)
+
+    def weight_gradient(self, y, **changes):
+        function = getattr(fastequi, f"conv{self.rank}d_weight_grad")
+        return function(self.x, self.weight.shape, y, **self.options | changes)
+
     def layer(self):
         return getattr(fastequi, f"Conv{self.rank}d")(self.weight, self.bias, **self.options)
 

@@ -1,8 +1,6 @@
 """`conv1d`, `conv2d` and `conv3d`: the calls that take their weights every time."""
 
-import functools
-import types
-from typing import Any, TypeVar
+from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -10,26 +8,10 @@ from ..interop.arrays import as_operand
 from ..problem.options import ActivationLike, FillLike, ModeLike, PaddingLike, PairLike
 from ..program.convolution import convolution
 from . import lazy
-from .calls import operation
+from .ranks import by_rank, of_rank
 
-CONVOLVING = {
-    rank: operation(functools.partial(convolution, rank=rank), lazy=lazy.convolve)
-    for rank in (1, 2, 3)
-}
+CONVOLVING = by_rank(convolution, lazy=lazy.convolve)
 convolving = CONVOLVING[2]
-Function = TypeVar("Function")
-
-
-def of_rank(function: Function, rank: int, summary: str, **operations: Any) -> Function:
-    """A 2-D function for another number of axes: the same code, which calls these `operations`."""
-    model: Any = function
-    name = model.__name__.replace("2d", f"{rank}d")
-    copy: Any = types.FunctionType(
-        model.__code__, model.__globals__ | operations, name, model.__defaults__
-    )
-    copy.__kwdefaults__, copy.__annotations__ = model.__kwdefaults__, model.__annotations__
-    copy.__qualname__, copy.__doc__ = name, summary
-    return copy
 
 
 def conv2d(

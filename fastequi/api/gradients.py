@@ -1,4 +1,4 @@
-"""`conv_transpose2d` and `conv2d_weight_grad`."""
+"""The transposed convolutions, and the gradients in the weight."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..interop.regridding import from_centres
-from ..problem.options import ActivationLike, ModeLike, PaddingLike, PairLike
+from ..problem.options import ActivationLike, FillLike, ModeLike, PaddingLike, PairLike
 from ..program.reduction import weight_gradient
 from ..program.transposition import transposition
-from .calls import operation
+from .ranks import by_rank, of_rank
 
-transposing = operation(transposition, names=("y", "weight", "bias"), regrid=from_centres)
-_differentiating = operation(weight_gradient, names=("x", "grad_output"), inputs=2)
+TRANSPOSING = by_rank(transposition, names=("y", "weight", "bias"), regrid=from_centres)
+_DIFFERENTIATING = by_rank(weight_gradient, names=("x", "grad_output"), inputs=2)
+transposing, _differentiating = TRANSPOSING[2], _DIFFERENTIATING[2]
 
 
 def conv_transpose2d(
@@ -27,7 +28,7 @@ def conv_transpose2d(
     *,
     output_size: PairLike | None = None,
     padding_mode: ModeLike = "zeros",
-    fill: complex = 0,
+    fill: FillLike = 0,
     activation: ActivationLike = None,
     layout: str | None = None,
     flip: bool = False,
@@ -67,7 +68,7 @@ def conv2d_weight_grad(
     groups: int = 1,
     *,
     padding_mode: ModeLike = "zeros",
-    fill: complex = 0,
+    fill: FillLike = 0,
     layout: str | None = None,
     flip: bool = False,
     dtype: DTypeLike | None = None,
@@ -88,3 +89,18 @@ def conv2d_weight_grad(
         weight_shape, stride, padding, dilation, groups, padding_mode, fill, None, layout, flip,
         dtype, exact, device,
     ).call((x, grad_output), out, stream)  # fmt: skip
+
+
+conv_transpose1d, conv_transpose3d = (
+    of_rank(conv_transpose2d, n, f"`conv_transpose2d` for `conv{n}d`.", transposing=TRANSPOSING[n])
+    for n in (1, 3)
+)
+conv1d_weight_grad, conv3d_weight_grad = (
+    of_rank(
+        conv2d_weight_grad,
+        n,
+        f"`conv2d_weight_grad` for `conv{n}d`.",
+        _differentiating=_DIFFERENTIATING[n],
+    )
+    for n in (1, 3)
+)

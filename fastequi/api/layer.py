@@ -26,7 +26,7 @@ from ..problem.options import (
 from ..program.missing import check_signs
 from .calls import LayerWeights, Operation, PlanCache
 from .convolution import CONVOLVING
-from .gradients import transposing
+from .gradients import TRANSPOSING
 from .plan import Plan
 from .recall import CACHED_PLANS
 
@@ -126,7 +126,9 @@ class Layer:
         dtype = self._options.dtype
         keeps_type = dtype is None or dtypes.kind(dtype) in "fc"
         linear = self._options._replace(activation=None, dtype=dtype if keeps_type else None)
-        adjoint = self._adjoint_weights.bound(transposing(0, size, *linear.arguments().values()))
+        adjoint = self._adjoint_weights.bound(
+            TRANSPOSING[self._rank](0, size, *linear.arguments().values())
+        )
         return self._adjoints.add(size, adjoint)
 
     def plan(self, shape: Sequence[int], dtype: DTypeLike) -> Plan:

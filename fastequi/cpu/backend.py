@@ -45,9 +45,10 @@ class CpuExecutable(Executable):
 
     def __init__(self, program: Program, available: int) -> None:
         batches = math.prod(axis.size for axis in program.repeats)
-        self._available = 1 if batches >= _BATCHES_FOR_A_THREAD * available else available
+        is_divided = batches < _BATCHES_FOR_A_THREAD * available or not program.is_one_convolution
+        self._available = available if is_divided else 1
         super().__init__(program)
-        if program.repeats:
+        if program.repeats and not self.temporaries:
             self.launches = [_repeating(each, program.repeats, available) for each in self.launches]
         launchers = [self._compile(each) for each in self.launches]
         runs, self.jobs = [each.run for each in launchers], [each.job for each in launchers]
@@ -55,6 +56,10 @@ class CpuExecutable(Executable):
             self._run_prepared = runs[0]
         else:
             self._run_prepared = functools.partial(_run_all, runs, self.temporaries)
+        if program.repeats and self.temporaries:  # which the batches use in turn
+            self._run_prepared = functools.partial(
+                _run_batches, self._run_prepared, program.repeats
+            )
         self.run = self._with_preparation() if self.prepared else self._run_prepared
 
     def plan(self, step: Step) -> Planned:
@@ -126,6 +131,11 @@ def _run_all(runs: list[Any], temporaries: list[Temporary], buffers: Buffers) ->
         buffers += (np.empty(temporary.shape, temporary.dtype),)
     for run in runs:
         run(buffers)
+
+
+def _run_batches(run: Callable[[Buffers], None], repeats: Repeats, buffers: Buffers) -> None:
+    for index in np.ndindex(*(axis.size for axis in repeats)):
+        run((buffers[0][index], buffers[1][index], *buffers[2:]))
 
 
 def _run_script(

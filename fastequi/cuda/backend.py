@@ -22,7 +22,7 @@ from .buffer import Buffer
 from .driver import BoundKernel, Gpu
 from .launches import GpuLaunch, Packed, Planned, StepPlanner
 from .structured import Structured
-from .work import StreamWork
+from .work import StreamWork, on_cpu
 
 ALGORITHMS: list[Algorithm] = [gemm.ImplicitGemm, halo.HaloTile]
 _BYTE = np.dtype(np.uint8)
@@ -115,6 +115,7 @@ class GpuExecutable(Executable):
         allocate: Callable[[int], Any],
     ) -> list[Any]:
         on_gpu: dict[int, DeviceArray] = {}
+        alive: list[Any] = []  # so that no id is used twice
 
         def read(array: Any) -> DeviceArray:
             if memory := self._constants.get(id(array)):
@@ -122,7 +123,8 @@ class GpuExecutable(Executable):
             return on_gpu.get(id(array)) or on_gpu.setdefault(id(array), work.read(array))
 
         def make(prepared: Prepared) -> Any:
-            sources = prepared.arrays(buffers)
+            sources = prepared.arrays(buffers, on_cpu)
+            alive.extend(sources)
             if not isinstance(prepared, Packed):
                 return prepared.make(*sources)
             memory = allocate(prepared.size)

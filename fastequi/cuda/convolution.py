@@ -104,7 +104,7 @@ def _pack(
     if step.details:
         weight = _subset(work, weight, step.details, problem.groups)
     depth, rows, columns = problem.x.depth, problem.rows.taps, problem.columns.taps
-    rank = 3 if depth else 2 - weight.ndim % 2
+    rank = 2 if weight.ndim % 2 == 0 else 3 if depth else 1
     address, across, steps = (
         weight.address,
         (0, 0, *weight.strides[:-rank])[-2:],
@@ -127,7 +127,7 @@ def _pack(
         packed=packed,
         weight_strides=Axes(*across, *steps),
         depth_stride=deep,
-        depth_channels=depth.channels if depth else problem.inputs,
+        depth_channels=weight.shape[1] if weight.ndim == 5 else 1 if rank == 3 else problem.inputs,
         bias_stride=sum(bias.strides) if bias else 0,
         matrix=matrix,
         inputs=problem.inputs,

@@ -72,6 +72,7 @@ def style_and_frame(
         columns=edges[1],
         depth=edges[2],
         depth_stride=depth.stride if depth else 0,
+        volume_stride=depth.volume_stride if depth else 0,
         slope=bits(slope, types.precision),
     )
     return style, frame

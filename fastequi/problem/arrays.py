@@ -37,7 +37,8 @@ class Depth(NamedTuple):
 
     slide: geometry.Slide
     stride: int  # in bytes
-    channels: int  # of a group in the volume
+    channels: int  # of a group in the volume, or 1 if the window has a single depth
+    volume_stride: int = 0  # between the volumes of a batch
 
 
 class View(NamedTuple):

@@ -59,6 +59,18 @@ def described(
     return replace(batch, out_shape=shape), tuple(Repeat(*axis) for axis in repeats)
 
 
+def as_one_batch(name: str, array: Spec, rank: int) -> Spec:
+    leading = len(array.shape) - rank - 1
+    if leading <= 1:
+        return array
+    if not _is_one_axis(array, 0, leading):
+        raise ValueError(
+            f"the leading axes of {name}, {array.shape[:leading]}, do not have one stride; "
+            "pass a contiguous copy"
+        )
+    return _batch(array, 0, leading)
+
+
 def _strides(array: Spec) -> tuple[int, ...]:
     return array.strides or c_strides(array.shape, array.dtype.itemsize)
 

@@ -13,12 +13,15 @@ _NO_BIAS = np.zeros(1)  # zero in either precision
 
 def as_applied(problem: Problem, weight: Array) -> Array:
     """Flipped if it is to be, and with two spatial axes, as `program.planes` has the problem."""
-    depth, is_signal = problem.x.depth, weight.ndim % 2 == 1 and not problem.x.depth
+    depth = problem.x.depth and weight.ndim % 2 == 1  # a transpose's has been derived already
+    is_signal = weight.ndim % 2 == 1 and not depth
     if problem.options.flip:
         weight = weight[_TURNED[2 + bool(depth) - is_signal]]
     if depth:
         outputs = problem.out.shape.channels
-        weight = np.broadcast_to(weight, (outputs, depth.channels, *weight.shape[-3:]))
+        weight = (
+            np.broadcast_to(weight, (outputs, 1, *weight.shape)) if weight.ndim == 3 else weight
+        )
         return weight.swapaxes(1, 2).reshape(outputs, -1, *weight.shape[-2:])
     return weight[..., None, :] if is_signal else weight
 

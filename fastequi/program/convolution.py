@@ -12,7 +12,7 @@ import numpy as np
 from ..kernels.rules.axes import Axes
 from ..kernels.rules.structure import LEAST_AREA
 from ..problem import dtypes, stacks
-from ..problem.arrays import Array, Spec, View
+from ..problem.arrays import Array, Spec, View, c_strides
 from ..problem.convolution import Problem, describe
 from ..problem.dtypes import Types
 from ..problem.geometry import window
@@ -71,7 +71,9 @@ class TapSubset(NamedTuple):
     def view(self, weight: Any, groups: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
         """The offset, shape and strides of (groups, outputs, inputs, rows, columns) in `weight`."""
         inputs, outputs = weight.shape[:2] if len(weight.shape) == 4 else (groups := 1, 1)
-        strides = Axes(*(0, 0, *weight.strides)[-4:])
+        strides = Axes(
+            *(0, 0, *(weight.strides or c_strides(weight.shape, weight.dtype.itemsize)))[-4:]
+        )
         return (
             self.rows.start * strides.rows + self.columns.start * strides.columns,
             (groups, outputs, inputs // groups, len(self.rows), len(self.columns)),

@@ -6,7 +6,7 @@ from typing import Any
 from ..kernels.rules.axes import Axes
 from ..problem.arrays import Depth, View
 from ..problem.convolution import Problem
-from ..problem.geometry import axes, pointwise
+from ..problem.geometry import Slide, axes, pointwise
 
 
 def on_planes(problem: Problem) -> Problem:
@@ -45,14 +45,29 @@ def _of_signals(problem: Problem) -> Problem:
 
 def _of_volume(problem: Problem) -> Problem:
     """Each depth of the output is an image, and the window's depths are further channels."""
-    (slide, *slides), x, out = problem.slides, problem.x, problem.out
-    (images, channels, _, *plane), (_, across, deep, *steps) = x.shape, x.strides
-    x = View(
+    x = through_depth(problem.x, problem.slides[0], problem.x.shape.channels // problem.groups)
+    out = depths(problem.out, range(problem.slides[0].outputs))
+    return with_planes(problem, x, out, shares_kernel=False)
+
+
+def with_planes(problem: Problem, x: View, out: View, **changes: Any) -> Problem:
+    """A volume's problem without its first axis."""
+    return _with(problem, x=x, out=out, slides=problem.slides[1:], **changes)
+
+
+def through_depth(volumes: View, slide: Slide, group: int) -> View:
+    """The windows along the first axis as images, where groups have so many channels."""
+    (images, channels, _, *plane), (apart, across, deep, *steps) = volumes.shape, volumes.strides
+    return View(
         shape=Axes(images * slide.outputs, channels * slide.taps, *plane),
         strides=Axes(deep * slide.stride, across, *steps),
-        dtype=x.dtype,
-        depth=Depth(slide, deep, channels // problem.groups),
+        dtype=volumes.dtype,
+        depth=Depth(slide, deep, group if slide.taps > 1 else 1, apart),
     )
-    shape, strides = (axes([each[2], each[1], *each[3:]]) for each in (out.shape, out.strides))
-    out = View(shape._replace(images=x.shape.images), strides, out.dtype)
-    return _with(problem, x=x, out=out, slides=tuple(slides), shares_kernel=False)
+
+
+def depths(volume: View, planes: range) -> View:
+    """Some planes of at most one volume, as images. The first is at the view's start."""
+    (images, channels, _, *plane), (_, across, deep, *steps) = volume.shape, volume.strides
+    shape = Axes(images * len(planes), channels, *plane)
+    return View(shape, Axes(deep * planes.step, across, *steps), volume.dtype)

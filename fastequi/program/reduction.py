@@ -1,43 +1,79 @@
 """A weight's gradient: a device sums splits of the pixels, and a convolution adds the splits."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..kernels.rules.axes import Axes
-from ..problem import geometry, gradients
+from ..problem import geometry, gradients, stacks
 from ..problem.arrays import Spec, View, view
 from ..problem.convolution import Problem
 from ..problem.dtypes import Types
-from ..problem.geometry import window
+from ..problem.geometry import pointwise, window
 from ..problem.gradients import real_shape
 from ..problem.options import convolution_options, integers
+from . import planes
 from .convolution import PLAIN, blanking, copying, working_types
 from .steps import Call, Constant, Operand, Program, Step, Temporary
 
 _C_ORDER = geometry.arrangement(4, None)
 
 
-def weight_gradient(call: Call, weight_shape: Any, *arguments: Any) -> Program:
-    """The step's problem is the forward convolution, with the output's gradient as its `out`.
+def weight_gradient(call: Call, weight_shape: Any, *arguments: Any, rank: int = 2) -> Program:
+    """A step's problem is the forward convolution, with the output's gradient as its `out`.
 
     Its operands are x, that gradient and the result, and its details are the result's `View`.
     """
-    (x, grad), options = call.inputs, convolution_options(2, *arguments)
+    options, names = convolution_options(rank, *arguments), ("x", "grad_output")
+    leading = [array.shape[: -rank - 1] for array in call.inputs]
+    if max(map(len, leading)) > 1 and leading[0] != leading[1]:
+        raise ValueError(f"grad_output must have x's leading axes, {leading[0]}, got {leading[1]}")
+    x, grad = (stacks.as_one_batch(*each, rank) for each in zip(names, call.inputs, strict=True))
     problem, result = gradients.weight_gradient(
         x, integers("weight_shape", weight_shape), grad, options, call.out, call.channels_last
     )
-    out, operands = (
-        view(result, geometry.arrangement(len(result.shape), None)),
+    out, (*read, written) = (
+        view(result, geometry.arrangement(len(result.shape), None, rank)),
         call.operands(result),
     )
-    if problem.out.shape.images:
-        step = Step("weight gradient", problem, operands, out)
-    else:
-        step = blanking(replace(problem, out=out, options=PLAIN), (operands[0], operands[-1]))
-    return Program(call, problem, result, [step])
+    steps = [
+        Step("weight gradient", part, (*read, written.at(start)), kernels)
+        if problem.out.shape.images
+        else blanking(replace(part, out=kernels, options=PLAIN), (read[0], written.at(start)))
+        for part, kernels, start in _on_planes(problem, out)
+    ]
+    return Program(call, problem, result, steps)
+
+
+def _on_planes(problem: Problem, out: View) -> Iterator[tuple[Problem, View, int]]:
+    """Problems on planes, each with its part of the result, and where that starts."""
+    if len(problem.slides) == 2:
+        yield problem, out, 0
+    elif len(problem.slides) == 1:
+        shape, strides = out.shape, out.strides
+        rows = View(
+            Axes(*shape[:2], 1, shape[2]),
+            Axes(*strides[:2], shape[2] * strides[2], strides[2]),
+            out.dtype,
+        )
+        yield planes.on_planes(problem), rows, 0
+    else:  # one for each of the window's depths
+        slide = problem.slides[0]
+        shape, strides = (geometry.axes(each[:2] + each[3:]) for each in (out.shape, out.strides))
+        kernels = View(shape, strides, out.dtype)
+        grad = planes.through_depth(problem.out, pointwise(slide.outputs), 1)
+        for tap in range(slide.taps):
+            lead, trail = (n * slide.dilation for n in (tap, slide.taps - 1 - tap))
+            one = slide._replace(taps=1, before=slide.before - lead, after=slide.after - trail)
+            part = planes.with_planes(problem, planes.through_depth(problem.x, one, 1), grad)
+            yield (
+                part,
+                kernels,
+                out.strides[2] * (slide.taps - 1 - tap if problem.options.flip else tap),
+            )
 
 
 def adding_splits(step: Step, splits: int) -> tuple[Operand, list[Step]]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..problem.arrays import Array, Spec
 from ..problem.convolution import Problem
 from ..problem.dtypes import DType
@@ -28,6 +30,15 @@ class Constant:
         return Spec(self.array.shape, self.array.dtype, self.array.strides)
 
 
+class Derived(NamedTuple):
+    """A weight that NumPy rearranges from one of the caller's, by `function(array, *details)`."""
+
+    number: int
+    spec: Spec
+    function: Callable[..., Array]
+    details: tuple[Hashable, ...] = ()
+
+
 @dataclass(frozen=True)
 class Prepared:
     """What `make` derives from some weights: once for a layer, and in each call of a function.
@@ -36,12 +47,21 @@ class Prepared:
     """
 
     key: Hashable
-    sources: tuple[Argument | Constant, ...]
+    sources: tuple[Argument | Constant | Derived, ...]
     make: Callable[..., Any] = field(compare=False)
 
-    def arrays(self, buffers: Sequence[Any]) -> list[Any]:
+    def arrays(
+        self, buffers: Sequence[Any], on_host: Callable[[Any], Any] = np.asarray
+    ) -> list[Any]:
         """The sources themselves, given a call's buffers."""
-        return [s.array if isinstance(s, Constant) else buffers[s.number] for s in self.sources]
+        return [
+            buffers[each.number]
+            if isinstance(each, Argument)
+            else each.array
+            if isinstance(each, Constant)
+            else np.ascontiguousarray(each.function(on_host(buffers[each.number]), *each.details))
+            for each in self.sources
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +74,7 @@ class Temporary:
 
 
 class Operand(NamedTuple):
-    buffer: Any  # one of the four kinds above
+    buffer: Any  # one of the kinds above
     offset: int = 0  # in bytes
 
     def at(self, offset: int) -> "Operand":

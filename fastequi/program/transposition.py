@@ -14,33 +14,117 @@ import numpy as np
 
 from ..kernels.rules.axes import Axes
 from ..kernels.rules.folding import Addition, Lines
-from ..problem import geometry, gradients
-from ..problem.arrays import Spec, View
+from ..problem import geometry, gradients, stacks
+from ..problem.arrays import Array, Spec, View, view
 from ..problem.convolution import Problem
 from ..problem.options import convolution_options, integers
+from . import planes
 from .convolution import blanking, copying, step_options, working_types
 from .missing import refuse_omitting
 from .phases import Phases, Spread, drawn_in
-from .steps import Call, Operand, Program, Step, Temporary
+from .steps import Call, Derived, Operand, Program, Step, Temporary
 
 # Of the image. Wider margins cost more apart than a crop does, which weighs most beside short sums.
 # The two ways add the bias at different points, so these shares are part of the order of summation.
 _THIN_MARGINS, _THIN_DEPTHWISE_MARGINS = 1 / 16, 1 / 4
 
 
-def transposition(call: Call, output_padding: Any, output_size: Any, *arguments: Any) -> Program:
+def transposition(
+    call: Call, output_padding: Any, output_size: Any, *arguments: Any, rank: int = 2
+) -> Program:
     """`arguments` are those of `parse_options`."""
-    options = convolution_options(2, *arguments)
+    options = convolution_options(rank, *arguments)
     refuse_omitting(options)
-    weight, bias = call.weight_and_bias
-    sizes = integers("output_padding", output_padding), integers("output_size", output_size)
-    problem = gradients.transposed(
-        call.inputs[0], weight, bias, options, *sizes, call.out, call.channels_last
-    )
+    extra, size = integers("output_padding", output_padding), integers("output_size", output_size)
+    size = size[-rank - 2 :] if isinstance(size, tuple) else size  # as one batch has it
+
+    def batch(y: Spec, out: Spec | None) -> Problem:
+        weights = call.weight_and_bias
+        return gradients.transposed(y, *weights, options, extra, size, out, call.channels_last)
+
+    problem, repeats = stacks.described(batch, call.inputs[0], call.out, rank, call.channels_last)
     problem = replace(problem, reuses_weights=call.keeps_weights)
     result = Spec(problem.out_shape, problem.out.dtype)
-    steps = _Lowering(problem, call.operands(result)).steps() if problem.out.shape.images else ()
-    return Program(call, problem, result, list(steps))
+    lower = {1: _of_signals, 2: _of_planes, 3: _of_volume}[rank]
+    steps = lower(problem, call.operands(result)) if problem.out.shape.images else ()
+    return Program(call, problem, result, list(steps), repeats)
+
+
+def _of_planes(problem: Problem, operands: tuple[Operand, ...]) -> Iterator[Step]:
+    return _Lowering(problem, operands).steps()
+
+
+def _of_signals(problem: Problem, operands: tuple[Operand, ...]) -> Iterator[Step]:
+    y, (weight, _), *rest = operands
+    *channels, taps = weight.spec.shape
+    as_rows = Derived(
+        weight.number, Spec((*channels, 1, taps), weight.spec.dtype), np.expand_dims, (-2,)
+    )
+    return _of_planes(planes.on_planes(problem), (y, Operand(as_rows), *rest))
+
+
+def _at_depths(weight: Array, taps: range, groups: int) -> Array:
+    """Some of a weight's depths, as further channels of y in each group."""
+    weight = np.broadcast_to(weight, (groups, 1, *weight.shape)) if weight.ndim == 3 else weight
+    chosen = weight[:, :, taps].reshape(groups, -1, weight.shape[1], len(taps), *weight.shape[3:])
+    return np.moveaxis(chosen, 3, 1).reshape(-1, weight.shape[1], *weight.shape[3:])
+
+
+def _of_volume(problem: Problem, operands: tuple[Operand, ...]) -> Iterator[Step]:
+    """Each phase of the depth is a transpose of planes, which reads y through its own window."""
+    (y, (weight, _), *bias, out), groups, slide = operands, problem.groups, problem.slides[0]
+    values, channels = problem.x.shape[2], problem.x.shape.channels
+    spread = Spread(drawn_in(slide, values), values, problem.options.flip)
+    whole = planes.with_planes(problem, problem.x, planes.depths(problem.out, range(slide.size)))
+    last = replace(whole, options=step_options(whole, True), shares_kernel=False)
+
+    def fill(part: Problem, volume: View, target: Operand, *bias: Operand) -> Iterator[Step]:
+        phases, count = spread.phases(spread.reached), len(spread.reached)
+        if len(phases) < min(slide.stride, count):  # some planes are reached by no tap
+            yield blanking(
+                replace(part, out=planes.depths(volume, range(count))), (y, *bias, target)
+            )
+        for first, taps, window in phases:
+            shape = (
+                channels * len(taps),
+                problem.out.shape.channels // groups,
+                *weight.spec.shape[-2:],
+            )
+            chosen = Derived(
+                weight.number, Spec(shape, weight.spec.dtype), _at_depths, (taps, groups)
+            )
+            x = planes.through_depth(problem.x, window, channels // groups)
+            made = planes.depths(volume, range(first, count, slide.stride))
+            options = part.options._replace(stride=whole.options.stride, flip=whole.options.flip)
+            yield from _of_planes(
+                replace(part, x=x, out=made, options=options),
+                (y, Operand(chosen), *bias, target.at(first * volume.strides[2])),
+            )
+
+    if spread.reached == spread.image:
+        yield from fill(last, problem.out, out, *bias)
+        return
+
+    # Padding copied some planes, so all are summed in a buffer, folded back there, and cropped.
+    working = working_types(problem.types, problem.types.reads_complex)
+    shape = 1, problem.out.shape.channels, len(spread.reached), *problem.out.shape[3:]
+    volume = view(Spec(shape, working.result), geometry.arrangement(5, None, 3))
+    buffer, plane_bytes = Operand(Temporary(shape, working.result)), volume.strides[2]
+    summing = replace(
+        last, bias_per_channel=False, types=working, options=step_options(whole, False)
+    )
+    yield from fill(summing, volume, buffer)
+
+    def plane(position: int) -> Lines:
+        size = working.precision.itemsize
+        return Lines((position - spread.reached.start) * plane_bytes, 0, volume.strides[1], size)
+
+    cells = plane_bytes // working.precision.itemsize
+    margins = itertools.chain(*spread.margins)
+    additions = [Addition(cells, plane(at), plane(spread.source(at)), False) for at in margins]
+    yield Step("fold", replace(last, out=planes.depths(volume, range(1))), (buffer, out), additions)
+    image = buffer.at(plane(spread.image.start).start)
+    yield copying(last, planes.depths(volume, spread.image), (image, *bias, out))
 
 
 class _Zone(NamedTuple):

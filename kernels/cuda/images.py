@@ -66,6 +66,7 @@ class Frame(NamedTuple):
     columns: Edge
     depth: Edge
     depth_stride: int
+    volume_stride: int
     slope: int  # the bits of a float of the precision
 
 
@@ -128,9 +129,10 @@ class Images:
         first = self._x + widen(part) * int(style.reads[0][2:])
         if depth := style.depth:
             own, tap, group = split(channel, style.depth_channels, depth.taps)
-            position = self.index(image) * depth.stride + tap * depth.dilation
+            plane, volume = split(image, frame.depth.outputs)
+            position = self.index(plane) * depth.stride + tap * depth.dilation
             axes.insert(0, (self._source(position, frame.depth, depth), frame.depth, depth))
-            first += widen(axes[0][0]) * frame.depth_stride
+            first += widen(axes[0][0]) * frame.depth_stride + widen(volume) * frame.volume_stride
             image, channel = image.like(0), group * style.depth_channels + own
         for index, edge, window in axes:
             if is_filled(window.mode):

@@ -192,3 +192,52 @@ def test_the_gradients_take_a_border_for_each_side(rng, stride):
     options["fill"] = (2, 0), 0
     by_weight = fe.conv2d_weight_grad(x, weight.shape, grad, **options)
     assert np.vdot(fe.conv2d(x, weight, **options), grad) == np.vdot(weight, by_weight)
+
+
+def _dot(a, b):
+    return (a.astype(complex) * b).sum()
+
+
+@given(ranked_calls(dtypes=("f4", "f8", "c8")))
+def test_the_gradients_are_the_adjoints(call):
+    rng, call.bias = np.random.default_rng(0), None
+    y = whole_numbers(rng, call.run().shape, call.x.dtype)
+    back = call.transposed(y)
+    assert back.shape == call.x.shape
+    assert _dot(call.run(fill=0), y) == _dot(call.x, back)
+    assert_same(call.layer().adjoint(y, call.x.shape), back)
+    out = VIEWS["transposed"](np.empty_like(back))
+    assert_same(call.transposed(VIEWS["spaced"](y), out=out), back)
+    by_weight = call.weight_gradient(y)
+    call.weight = whole_numbers(rng, call.weight.shape, call.x.dtype)
+    assert _dot(call.run(), y) == _dot(call.weight, by_weight)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize("stride", [1, 2, 4])
+@pytest.mark.parametrize("rank", [1, 3])
+def test_a_transposes_bias_and_activation_come_last(rng, rank, stride, mode):
+    y, weight = whole_numbers(rng, (2, 4, *[3] * rank)), whole_numbers(rng, (4, 3, *[3] * rank))
+    transpose, bias = getattr(fe, f"conv_transpose{rank}d"), np.arange(6, dtype="f4")
+    options = {"stride": stride, "padding": 1, "groups": 2, "padding_mode": mode}
+    expected = np.maximum(transpose(y, weight, **options) + bias.reshape(-1, *[1] * rank), 0)
+    assert_same(transpose(y, weight, bias, activation="relu", **options), expected)
+
+
+def test_a_transposed_volume_moves_with_a_circular_shift(rng):
+    y, weight = noise(rng, (1, 5, 4, 5, 6)), noise(rng, (5, 3, 3, 4, 3))
+    first, second = (
+        fe.conv_transpose3d(
+            each, weight, stride=2, padding_mode="circular", output_size=(8, 10, 12)
+        )
+        for each in (y, np.roll(y, (1, 2, 3), (2, 3, 4)))
+    )
+    assert_same(np.roll(first, (2, 4, 6), (2, 3, 4)), second)
+
+
+def test_a_weights_gradient_names_leading_axes_that_it_cannot_join():
+    x, grad = np.ones((3, 2, 1, 9)), np.ones((3, 2, 1, 7))
+    with pytest.raises(ValueError, match="contiguous copy"):
+        fe.conv1d_weight_grad(x.swapaxes(0, 1), (3,), grad.swapaxes(0, 1))
+    with pytest.raises(ValueError, match="x's leading axes"):
+        fe.conv1d_weight_grad(x, (3,), grad.reshape(2, 3, 1, 7))

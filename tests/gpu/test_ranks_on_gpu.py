@@ -32,3 +32,20 @@ def test_missing_cells(to_device, to_host, rng, rank, x, weight):
     expected = convolve(x, weight, 0.5, **options)
     assert_same(to_host(convolve(to_device(x), to_device(weight), 0.5, **options)), expected)
     assert_same(to_host(layer(to_device(x))), expected)
+
+
+@settings(max_examples=settings.default.max_examples // 6)
+@given(ranked_calls(values=noise))
+def test_any_gradient(call):
+    rng = np.random.default_rng(0)
+    y = noise(rng, call.run().shape)
+    assert_same(call.transposed(y, device="cuda"), call.transposed(y))
+    on_gpu, on_cpu = call.weight_gradient(y, device="cuda"), call.weight_gradient(y)
+    np.testing.assert_allclose(on_gpu, on_cpu, 1e-4, 1e-3)
+
+
+def test_a_transposed_volume_with_its_weight_on_the_gpu(to_device, to_host, rng):
+    y, weight = noise(rng, (2, 2, 3, 2, 3)), noise(rng, (2, 3, 3, 2, 2))
+    options = {"stride": (2, 1, 1), "padding_mode": "reflect"}
+    on_gpu = fe.conv_transpose3d(to_device(y), to_device(weight), **options)
+    assert_same(to_host(on_gpu), fe.conv_transpose3d(y, weight, **options))

@@ -178,6 +178,8 @@ def staging(
             before=slide.before,
             step=x.depth.stride,
             channels=x.depth.channels,
+            outputs=slide.outputs,
+            volume_step=x.depth.volume_stride,
         )
     rows, columns = (
         StagedAxis(

@@ -120,7 +120,8 @@ class _DotProducts(Tiling):
         inputs = self.inputs if min(groups, problem.groups) > 1 else 2  # see `Tiling.cost`
         self.grain = Extent(2, 1, groups, inputs, 1)
         along = grad.strides.channels if across_groups else grad.strides.columns
-        self.reads_grad_in_place = grad.dtype == problem.types.precision and along == self.size
+        is_as_summed = grad.dtype == problem.types.precision and not grad.depth
+        self.reads_grad_in_place = is_as_summed and along == self.size
         if not problem.x.is_interleaved:
             self.most_bytes = L1_BYTES if self.inputs == self.outputs == 1 else L2_BYTES // 2
         self.depth = evenly(rows.taps, MOST_TAPS) if rows.stride == rows.dilation == 1 else 1

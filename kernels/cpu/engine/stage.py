@@ -57,6 +57,8 @@ class StagedDepth(NamedTuple):
     before: int = 0
     step: int = 0  # in bytes
     channels: int = 0
+    outputs: int = 0
+    volume_step: int = 0
 
 
 class Staging(NamedTuple):
@@ -170,12 +172,15 @@ def _planes(staging: Any, block: Any) -> Iterator[_Planes]:
         for tap in loop(0, maximum(depth.taps, 1)):
             found = [Cell(word) for word in flatten(whole)]
             with when(depth.taps > 0):
-                position = (block.start.images + image) * depth.stride - depth.before
-                position += tap * depth.dilation
+                number = block.start.images + image
+                volume = block.x + number // depth.outputs * depth.volume_step
+                position = (
+                    number % depth.outputs * depth.stride + tap * depth.dilation - depth.before
+                )
                 index = jitted(source_index, position, depth.size, depth.mode)
                 planes = _Planes(
                     shape=_Two(channels // group, depth.channels),
-                    source=block.x + index * depth.step + first // depth.taps * source.channels,
+                    source=volume + index * depth.step + first // depth.taps * source.channels,
                     source_strides=_Two(depth.channels * source.channels, source.channels),
                     target=block.scratch + image * steps[0] + tap * depth.channels * steps[1],
                     target_strides=_Two(group * steps[1], steps[1]),
