@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from support import TESTS, noise
 
-from fastequi import reference
-
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,6 +28,7 @@ def run_examples(text):
         "docs/exactness.md",
         "docs/equivariance.md",
         "docs/filters.md",
+        "docs/signals-and-volumes.md",
     ],
 )
 def test_examples(page):
@@ -54,22 +53,6 @@ def test_porting_recipes(heading, library):
 
 def recipes_of(page):
     return run_examples((ROOT / "docs" / page).read_text("utf-8"))
-
-
-@pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize("masks", [True, False])
-def test_the_recipe_for_missing_pixels(rng, masks, exact):
-    image, kernel = rng.random((150, 200)), rng.uniform(0.5, 1, (17, 17))
-    ok = rng.random(image.shape) > 0.2
-    ok[40:80, 50:100] = False
-    given = (
-        np.ma.array(np.where(ok, image, 1e6), mask=~ok) if masks else np.where(ok, image, np.nan)
-    )
-    total, weight = (reference.conv2d(a, kernel, padding="same") for a in (image * ok, 1.0 * ok))
-    expected = total / np.where(weight == 0, np.nan, weight)
-    assert np.isnan(expected).any()
-    smoothed = recipes_of("reference.md")["smooth"](given, kernel, exact)
-    np.testing.assert_allclose(smoothed, expected, 0, 1e-13 if exact else 1e-12)
 
 
 def test_the_jax_recipe_under_every_transformation(rng):

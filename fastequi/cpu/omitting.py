@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ..kernels.cpu.conv.omit import Half, Omitting, omitting
 from ..kernels.cpu.engine.blocks import Grid
 from ..kernels.cpu.engine.launch import MEMO_BYTES
-from ..kernels.cpu.engine.omit import Half, Omitting, omitting
 from ..kernels.cpu.engine.records import Tables
 from ..kernels.cpu.engine.target import LINE_BYTES
 from ..kernels.rules.axes import Axes

@@ -6,12 +6,12 @@ from ...ir.layout import Address, Routine
 from ...ir.trace import FLOATS, loop, select, when
 from ...rules.axes import Axes, offset
 from ...rules.missing import rescaled
-from . import target
-from .blocks import Grid, locate
-from .finish import finish
-from .launch import MEMO_BYTES, Task, task_routine
-from .memory import load, store
-from .records import call_routine, load_record, store_record
+from ..engine import target
+from ..engine.blocks import Grid, locate
+from ..engine.finish import finish
+from ..engine.launch import MEMO_BYTES, Task, task_routine
+from ..engine.memory import load, store
+from ..engine.records import call_routine, load_record, store_record
 
 
 class Half(NamedTuple):
