@@ -17,6 +17,7 @@ from .arrays import DeviceOrigin, Origin, wrong_out
 
 _ALIGNED_BYTES = 1 << 16  # a smaller result would not repay the microsecond
 _PLAIN = torch.Tensor, torch.nn.Parameter
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
 _REAL = {torch.float32, torch.float64, torch.float16, torch.uint8, torch.int32, torch.int64}
 
 
@@ -53,8 +54,9 @@ class _OnHost(Origin):
         return _through(np.from_dlpack, _readable(name, value))
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        if self.channels_last and len(shape) == 4:
-            return _aligned_empty((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+        if self.channels_last and len(shape) in CHANNELS_LAST:
+            order = (0, 3, 1, 2) if len(shape) == 4 else (0, 4, 1, 2, 3)
+            return _aligned_empty((shape[0], *shape[2:], shape[1]), dtype).transpose(order)
         return _aligned_empty(shape, dtype)
 
     def writable(self, out: Any) -> Any:
@@ -94,11 +96,11 @@ class _OnGpu(DeviceOrigin):
         )
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        is_last = self.channels_last and len(shape) == 4
+        is_last = self.channels_last and len(shape) in CHANNELS_LAST
         keywords: Any = {
             "dtype": _torch_type(dtype),
             "device": _cuda(self.device),
-            "memory_format": torch.channels_last if is_last else torch.contiguous_format,
+            "memory_format": CHANNELS_LAST[len(shape)] if is_last else torch.contiguous_format,
         }
         if self.stream == self.current_stream:
             return self._described(torch.empty(shape, **keywords))
@@ -139,14 +141,18 @@ def _wrapped(stream: int | None, device: int) -> Any:
     )
 
 
+def has_channels_last(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    return tensor.is_contiguous(memory_format=CHANNELS_LAST.get(tensor.ndim, torch.channels_last))
+
+
 def origin_of(name: str, tensor: Any) -> Origin:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be an array, got {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {tensor.layout}; use .to_dense()")
-    channels_last = not tensor.is_contiguous() and tensor.is_contiguous(
-        memory_format=torch.channels_last
-    )
+    channels_last = has_channels_last(tensor)
     if tensor.is_cuda:
         device = tensor.get_device()
         # What Triton calls too; the public form builds a Stream, and takes microseconds.

@@ -150,16 +150,15 @@ def view(array: Spec, arranged: geometry.Arrangement) -> View:
     return View(shape, usual if is_usual else given, array.dtype)
 
 
-def check_out(
-    out: Spec | None, shape: tuple[int, ...], dtype: DType, channels_last: bool, rank: int = 2
-) -> Spec:
+def check_out(out: Spec | None, shape: tuple[int, ...], dtype: DType, channels_last: bool) -> Spec:
     """The result's description, which a given `out` must match.
 
-    With `channels_last`, a new result that has every axis has its second as the fastest in memory.
+    With `channels_last`, a new result of four or five axes has its second as the fastest in memory.
     """
     if math.prod(max(size, 1) for size in shape) * dtype.itemsize >= 2**56:
         raise too_large(shape, dtype)
-    if out is None and channels_last and len(shape) == rank + 2:
+    if out is None and channels_last and len(shape) in (4, 5):
+        rank = len(shape) - 2
         arranged = geometry.arrangement(len(shape), layouts(rank)[1], rank)
         return Spec(shape, dtype, arranged.contiguous_strides(shape, dtype.itemsize))
     if out is None:

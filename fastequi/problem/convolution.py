@@ -184,7 +184,7 @@ def describe(
     shape = image.images, channels, *(slide.outputs for slide in slides)
     result_ndim = max(len(x.shape), rank if shares_kernel else rank + 1)
     result = geometry.arrangement(result_ndim, options.layout, rank)
-    out = check_out(out, result.pick(shape), types.result, channels_last, rank)
+    out = check_out(out, result.pick(shape), types.result, channels_last)
     return Problem(
         x=view(x, arranged),
         out=view(out, result),

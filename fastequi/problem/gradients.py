@@ -49,7 +49,7 @@ def transposed(
     wanted = None if output_size is None else sizes("output_size", output_size, rank)
     size = transposed_size(least, options.stride, options.dilation, extra, wanted)
     shape = arranged.pick((*swapped.out.shape[:2], *size))
-    out = check_out(out, shape, swapped.types.result, channels_last, rank)
+    out = check_out(out, shape, swapped.types.result, channels_last)
     return dataclasses.replace(
         swapped,
         out=view(out, arranged),
@@ -107,7 +107,7 @@ def weight_gradient(
             f"got {grad_output.shape}"
         )
     arranged = geometry.arrangement(len(grad_output.shape), options.layout, options.rank)
-    out = check_out(out, shape, problem.types.result, channels_last, options.rank)
+    out = check_out(out, shape, problem.types.result, channels_last)
     return dataclasses.replace(problem, out=view(grad_output, arranged)), out
 
 

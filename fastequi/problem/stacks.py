@@ -44,7 +44,7 @@ def described(
         return describe(x, out), ()
     whole = describe(Spec((math.prod(x.shape[:leading]), *x.shape[leading:]), x.dtype), None)
     shape = *x.shape[:leading], *whole.out_shape[1:]
-    out = check_out(out, shape, whole.out.dtype, channels_last and leading == 1, rank)
+    out = check_out(out, shape, whole.out.dtype, channels_last)
     outer = (
         leading
         if is_single

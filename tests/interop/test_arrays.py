@@ -111,3 +111,13 @@ def test_jax_crosses_both_ways_without_a_copy():
     assert view.ctypes.data == x.unsafe_buffer_pointer()
     result = origin.empty(X.shape, X.dtype)
     assert origin.wrap(result).unsafe_buffer_pointer() == result.ctypes.data
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("shape", [(3, 4, 5, 6), (2, 3, 4, 5, 6)], ids=str)
+def test_a_tensor_with_its_second_axis_last_in_every_rank(rank, shape):
+    x, kernel = rng.normal(size=shape), rng.normal(size=(2,) * rank)
+    tensor = torch.from_numpy(x).movedim(1, -1).contiguous().movedim(-1, 1)
+    for name in (f"conv{rank}d", f"conv_transpose{rank}d"):
+        y = getattr(fe, name)(tensor, kernel)
+        assert y.stride(1) == 1 and np.array_equal(y, getattr(fe, name)(x, kernel))
