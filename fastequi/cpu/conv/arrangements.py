@@ -121,8 +121,7 @@ class DepthwiseVectors(ChannelVectors):
 
     def arrange(self) -> None:
         problem = self.problem
-        if problem.inputs > 1 or problem.outputs > 1:
-            raise Declined("the layer is not depthwise")
+        self.take_groups_as_lanes()
         if 2 * problem.groups < self.lanes:
             raise Declined("there are too few channels to fill a vector")
         # A window of x and its weights should stay in the first-level cache from tile to tile.
@@ -133,7 +132,8 @@ class DepthwiseVectors(ChannelVectors):
 
     def steps(self, staged: Axes, sums: Axes) -> tuple[Operands, Operands]:
         group, line = super().steps(staged, sums)
-        return group._replace(weight=self.panels.panel_bytes // self.width), line
+        x = self.size if self.has_layers else group.x
+        return group._replace(x=x, weight=self.panels.panel_bytes // self.width), line
 
     def panel_count(self, block: Extent) -> int:
         return ceil_div(block.groups, self.width)
@@ -273,8 +273,7 @@ class InterleavedColumns(_ColumnTiles):
 
     def arrange(self) -> None:
         problem = self.problem
-        if problem.inputs > 1 or problem.outputs > 1:
-            raise Declined("the layer is not depthwise")
+        self.take_groups_as_lanes()
         is_interleaved = problem.x.is_interleaved or problem.out.is_interleaved
         if not is_interleaved and problem.groups < self.lanes:
             raise Declined("there are too few planes to fill a vector")

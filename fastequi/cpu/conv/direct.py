@@ -18,6 +18,7 @@ from ...kernels.ir.layout import Routine
 from ...kernels.rules.axes import Axes
 from ...problem.convolution import Problem
 from ...problem.geometry import ceil_div, round_up
+from ...program.schedule import Declined
 from ..costs import Counts
 from ..engine import footprints, jobs, staging
 from ..engine.blocking import LONGEST_TASK, Blocking
@@ -76,6 +77,7 @@ class DirectSum(planner.Planner):
     period = 0  # see `Siting`
     joins_columns = False
     shares_rows = False  # whether a tile takes a kernel column at a time, sharing its loads
+    has_layers = False  # whether lanes are a volume's groups, and each depth is staged apart
     in_place = False  # whether tiles read x itself, with nothing staged
 
     def __init__(self, problem: Problem, available: int) -> None:
@@ -96,6 +98,12 @@ class DirectSum(planner.Planner):
     @abstractmethod
     def arrange(self) -> None:
         """Decline the problem, or set the attributes above, `grain` and `panels`."""
+
+    def take_groups_as_lanes(self) -> None:
+        problem, depth = self.problem, self.problem.x.depth
+        self.has_layers = problem.inputs > 1
+        if problem.outputs > 1 or problem.inputs != (depth.slide.taps if depth else 1):
+            raise Declined("the layer is not depthwise")
 
     @abstractmethod
     def tile(self) -> Routine: ...
@@ -185,6 +193,11 @@ class DirectSum(planner.Planner):
         staged, staged_bytes = self.problem.x.strides, 0
         if not self.in_place:
             staged = self.strides(shape, self.stages_interleaved, self.site_columns * self.size)
+            if self.has_layers:
+                layer = self.strides(shape._replace(channels=block.groups), True)
+                staged = layer._replace(
+                    images=self.problem.inputs * layer.images, channels=layer.images
+                )
             # Tiles at the block's edge read rows and lanes that they do not keep.
             overhang = (self.site_rows - 1) * rows.advance * staged.rows + 2 * VECTOR_BYTES
             staged_bytes = round_up(block.images * staged.images + overhang, LINE_BYTES)
@@ -210,7 +223,11 @@ class DirectSum(planner.Planner):
             if cover.skips_all and problem.rows.mode == problem.columns.mode:
                 shape = Axes(*shape[:2], *map(min, shape[2:], problem.x.shape[2:]))
                 input_bytes = math.prod(shape) * self.size
-            self.count_staging(counts, shape, scratch.staged, scratch.lines[1].step)
+            staged = scratch.staged
+            if self.has_layers:
+                shape = Axes(block.images * problem.inputs, block.groups, *shape[2:])
+                staged = staged._replace(images=staged.channels, channels=self.size)
+            self.count_staging(counts, shape, staged, scratch.lines[1].step)
         self.count_sweeps(counts, block, cover)
         self.count_finishing(counts, scratch.sums_shape, scratch.sums)
 
@@ -272,7 +289,9 @@ class DirectSum(planner.Planner):
         partial_bytes = int(panels.panel_bytes / self.partials(problem.columns.taps))
         how = 0
         if not self.in_place:
-            how = staging.staging(tables, x, problem.slides, lines, staged, types, sum_type)
+            how = staging.staging(
+                tables, x, problem.slides, lines, staged, types, sum_type, self.has_layers
+            )
         details = Direct(
             grid=Grid(self.whole, block),
             inputs=problem.inputs,

@@ -158,8 +158,12 @@ def staging(
     strides: Axes,
     types: Types,
     staged: DType,
+    joins_groups: bool = False,
 ) -> int:
-    """The address of the `Staging` that fills these lines from `x`."""
+    """The address of the `Staging` that fills these lines from `x`.
+
+    With `joins_groups`, a volume's groups lie side by side, and its depths a channel apart.
+    """
 
     def fills(slide: Slide) -> int:
         parts = [part for _, fill in slide.borders for part in (fill.real, fill.imag)]
@@ -168,7 +172,9 @@ def staging(
     depth = StagedDepth(taps=0)
     if x.depth:
         slide = x.depth.slide
+        group = slide.taps * x.depth.channels * (1 + types.reads_complex) * strides.channels
         depth = StagedDepth(
+            group_step=staged.itemsize if joins_groups else group,
             taps=slide.taps,
             size=slide.size,
             mode=padding.mode_number(slide.mode),

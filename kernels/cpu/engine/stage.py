@@ -59,6 +59,7 @@ class StagedDepth(NamedTuple):
     channels: int = 0
     outputs: int = 0
     volume_step: int = 0
+    group_step: int = 0  # in scratch
 
 
 class Staging(NamedTuple):
@@ -183,7 +184,7 @@ def _planes(staging: Any, block: Any) -> Iterator[_Planes]:
                     source=volume + index * depth.step + first // depth.taps * source.channels,
                     source_strides=_Two(depth.channels * source.channels, source.channels),
                     target=block.scratch + image * steps[0] + tap * depth.channels * steps[1],
-                    target_strides=_Two(group * steps[1], steps[1]),
+                    target_strides=_Two(depth.group_step, steps[1]),
                     fill=select(index.equals(FILLED), _fill_at(depth, position), 0),
                 )
                 for cell, word in zip(found, flatten(planes), strict=True):
