@@ -6,6 +6,7 @@ from support import assert_same, in_layout, noise
 from toolkit_calls import CALLS
 
 import fastequi as fe
+from fastequi import ndimage
 
 X = noise(np.random.default_rng(1), (3, 3, 12, 18))
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
@@ -92,3 +93,22 @@ def test_gpu_kernels_compile_and_assemble(name, dtype, fake):
     assert fake.kernels
     for kernel in dict.fromkeys(fake.kernels):
         check_compiles(kernel, (9, 0), name in ("global average", "down and up"))
+
+
+NDIMAGE_CALLS = {
+    "two passes": lambda x, **more: ndimage.gaussian_filter(x, 0.6, mode="wrap", **more),
+    "joined axes": lambda x, **more: ndimage.uniform_filter1d(x, 4, 0, **more),
+    "several terms": lambda x, **more: ndimage.laplace(x, **more),
+}
+
+
+@pytest.mark.parametrize("name", NDIMAGE_CALLS)
+def test_ndimage(name, fake, to_device, to_host):
+    call, x = NDIMAGE_CALLS[name], to_device(X[0])
+    y, expected = call(x), call(X[0])
+    assert hasattr(y, "__cuda_array_interface__")
+    assert bool(fake.kernels) or name == "several terms"
+    assert_same(to_host(y), expected)
+    assert_same(call(X[0], device="cuda"), expected)
+    assert call(x, output=x) is x
+    assert_same(to_host(x), expected)
