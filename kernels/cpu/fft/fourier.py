@@ -21,7 +21,7 @@ from ..engine.memory import broadcast, load, opaque, prefetch, store, transpose
 from ..engine.records import call_routine, load_record
 from ..engine.target import LINE_BYTES, VECTOR_BYTES
 
-RADICES = (8, 5, 4, 3, 2)
+RADICES = (8, 5, 4, 3, 2)[target.REGISTERS < 32 :]  # a butterfly of 8 needs over 16 registers
 POINT_BYTES = 2 * VECTOR_BYTES  # a vector of real parts, then one of imaginary parts
 # exp(2*pi*i * k/n) for (k, n), to more digits than a float64 holds
 _ODD_ROOTS = {
