@@ -92,7 +92,7 @@ def _hard_data() -> Iterator[list[str]]:
     stars = (luck < 1e-4) * positive * 6e4
     discs = np.hypot(rows % 300 - 150, columns % 340 - 150) < 100
     psf, bell = _psf((_SIDE, _SIDE)), np.exp(-_squared_radii((_SIDE, _SIDE)) / 55)
-    zero_sum = psf - psf.mean()
+    zero_sum, ramp = psf - psf.mean(), (rows + 0.37 * columns) / 100
     cases = {
         "noise": (noise, psf),
         "positive values": (positive, psf),
@@ -116,7 +116,7 @@ def _hard_data() -> Iterator[list[str]]:
         "noise, and a NaN in 10,000 pixels": (np.where(luck < 1e-4, np.nan, noise), psf),
         "noise, and an infinity in 10,000 pixels": (np.where(luck < 1e-4, np.inf, noise), psf),
         "**Slow:** noise plus 10,000, under a kernel that sums to zero": (noise + 1e4, zero_sum),
-        "**Slow:** a ramp, under that kernel": ((rows + 0.37 * columns) / 100, zero_sum),
+        "**Slow:** a ramp, under a kernel that cancels it": (ramp, bell - bell.mean()),
         "**Slow:** discs of ones on zeros, under a bell with edges at 6 sigma": (discs, bell),
         "**Slow:** discs of 9.97e36 on positive values": (np.where(discs, 9.97e36, positive), psf),
     }

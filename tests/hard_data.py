@@ -47,6 +47,9 @@ IMAGES = {
     "photo": lambda rng, size, kind: rng.integers(0, 256, size),
     "mask": lambda rng, size, kind: rng.random(size) < 0.05,
     "offset": lambda rng, size, kind: rng.standard_normal(size) + 1e4,
+    "stars on an offset": lambda rng, size, kind: (
+        rng.standard_normal(size) + 3e3 + 1e8 * stars(rng, size, 0.0003)
+    ),
     "flat": lambda rng, size, kind: np.full(size, 0.7),
     "zeros": lambda rng, size, kind: np.zeros(size),
     "discs": lambda rng, size, kind: np.where(_in_disc(*_place(size)), 0.7, 0.2),

@@ -131,6 +131,7 @@ def _wrong_outputs(monkeypatch, x, weight, *allowed):
         (["refine"], "noise", "noise", "f8"),
         (["more levels"], "bright patch", "noise", "f4"),
         (["more levels"], "offset", "cancelling", "f8"),
+        (["more levels"], "offset", "cancelling noise", "f4"),
         (["scatter"], "few stars", "narrow bell", "f4"),
         (["scatter"], "many stars", "narrow bell", "f8"),
         (["scatter"], "stars on noise", "noise", "f4"),

@@ -34,10 +34,11 @@ def transform_error(points: Points, inputs: int) -> float:
     return _HIGHER_ORDERS * units * UNIT_ROUNDOFF
 
 
-def errors(points: Points, shape: Filter) -> tuple[float, float, float]:
+def errors(points: Points, shape: Filter) -> tuple[float, ...]:
     """The fields of `Errors`."""
     outlier = 4 * UNIT_ROUNDOFF**2 if shape.is_compensated else 2 * UNIT_ROUNDOFF
-    return transform_error(points, shape.channels), order_error(shape), _HIGHER_ORDERS * outlier
+    small = (_HIGHER_ORDERS * error for error in (outlier, UNIT_ROUNDOFF))
+    return transform_error(points, shape.channels), order_error(shape), *small
 
 
 class Slicing(NamedTuple):

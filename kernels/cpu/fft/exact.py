@@ -23,6 +23,7 @@ from .weights import Kernel, coarsest_grid
 
 _PEAK_OVER_RMS, _OUTLIER_OVER_RMS = 16, 6  # a tile with such a peak is searched for such values
 _BELOW_THE_BOUND = 1 / 8  # how far a level's measured error bound may lie under its grid
+_EVENNESS = 0.8  # the squared mean magnitude over the mean square, from which a tile has an offset
 _HABIT = 8  # blocks that start on the levels at which a hard one ended
 _FLAGGING_GAIN = 4  # windows are flagged once the pending outputs cost this many times as much
 _NEVER = 2**60  # the price of what cannot be done
@@ -73,6 +74,16 @@ class ExactTile(StagedTile):
         """No window's kept terms have a larger sum of magnitudes."""
         return minimum(norm(self.found.squares) * kernel.norm(0), self.found.peak * kernel.total)
 
+    def _centre(self) -> Value:
+        """One of x's values if all lie near it, and otherwise zero. Any would give a true bound."""
+        found, geometry = self.found, self.geometry
+        sample = load(
+            self.at.x + 8 * (geometry.rows // 2 * geometry.pitch + geometry.pitch // 2), F64
+        )
+        count = (geometry.filter.channels * geometry.rows * geometry.pitch).cast("sitofp", F64)
+        is_offset = found.total * found.total > _EVENNESS * count * found.squares
+        return select(is_offset & (abs(sample) < found.limit), sample, 0)
+
     def _first_levels(self, kernel: Kernel) -> Value:
         """Fewer than usual are enough if all the sums lie on a coarse grid, as integers do."""
         job, memo = self.job, self.task.scratch - MEMO_BYTES
@@ -122,10 +133,16 @@ class ExactTile(StagedTile):
             self.unit.value = common_unit(self.at.x, self.length, constant(0, F64))
         with when(levels > 0):
             magnitude.value = self._magnitude(kernel)
+            outliers = select(self.misses_outliers, 0, found.outliers)
+            by_outliers = outliers.cast("sitofp", F64) * errors.outlier
             with when(is_local):
-                self.multiply(kernel, ONE_LEVEL, self.absolute_spectra, is_absolute=True)
+                centre = self._centre()
+                self.multiply(kernel, ONE_LEVEL, self.absolute_spectra, centre)
                 self.add_levels(ONE_LEVEL, arrays.magnitudes)
-                magnitude.value = errors.transform * norm(found.squares) * kernel.norm(0)
+                distances = norm(load(self.squares + 8 * job.kernels.levels, F64))
+                magnitude.value = errors.transform * distances * kernel.norm(0)
+                rounded = errors.rounding * kernel.running_total + by_outliers * kernel.total
+                error.value = abs(centre) * rounded
             grids = Grids(levels, self.coarsest.bits(), job.kernels.ratio)
             self.multiply(kernel, grids, self.spectra)
             by_fft = errors.transform * self._last_level_norms(kernel, levels) + UNDERFLOW
@@ -133,9 +150,8 @@ class ExactTile(StagedTile):
             unit = select(2 * by_fft < unit, unit, 0)  # rounding to it removes the error
             grids = grids._replace(coarsest=(self.coarsest * kernel.coarsest).bits())
             self.add_levels(grids, arrays.tail, unit)
-            error.value, negligible.value = select(unit > 0, 0, by_fft), unit / 2
-            outliers = select(self.misses_outliers, 0, found.outliers).cast("sitofp", F64)
-            relative.value = errors.order + outliers * errors.outlier
+            error.value += select(unit > 0, 0, by_fft)
+            relative.value, negligible.value = errors.order + by_outliers, unit / 2
 
         scatters = levels.equals(0) | (found.outliers > 0) & ~self.misses_outliers
         with when(scatters):

@@ -50,6 +50,7 @@ class Errors(NamedTuple):
     transform: int  # over the product of two norms
     order: int  # of the defined sum, over the sum of its terms' magnitudes
     outlier: int  # of scattering one onto an estimate, likewise
+    rounding: int  # of one operation, over its result
 
 
 class Scratch(NamedTuple):
@@ -134,10 +135,13 @@ class StagedTile:
             watch=self.task.watch,
         )
 
-    def multiply(self, kernel: Kernel, grids: Any, made: Cell, is_absolute: bool = False) -> None:
-        """Make the levels' spectra. `made` counts the spectra of x that are at hand for them."""
+    def multiply(self, kernel: Kernel, grids: Any, made: Cell, centre: Value | None = None) -> None:
+        """Make the levels' spectra. `made` counts the spectra of x that are at hand for them.
+
+        With a `centre`, they are of x's distances from it and of the kernel's magnitudes.
+        """
         k, at, inputs = self.job.kernels, self.at, self.geometry.filter.channels
-        slot: Any = k.levels if is_absolute else 0
+        slot: Any = 0 if centre is None else k.levels
         first, is_fresh = slot * self.tile.spectrum_bytes, grids.levels > made.value
         with when(is_fresh):
             clear(self.squares + 8 * slot, self.squares + 8 * (slot + grids.levels))
@@ -147,7 +151,8 @@ class StagedTile:
                     tile=k.tile,
                     source=at.x + channel * self.geometry.cells * self.size,
                     limit=self.found.limit.bits(),
-                    is_absolute=int(is_absolute),
+                    is_absolute=int(centre is not None),
+                    centre=0 if centre is None else centre.bits(),
                     grids=grids,
                     spectra=at.spectra + channel * k.channel_bytes + first,
                     squares=self.squares + 8 * slot,

@@ -39,7 +39,8 @@ class Tails(NamedTuple):
     tile: Address
     source: Address
     limit: int  # magnitudes from here on, and NaNs, count as zero
-    is_absolute: int  # whether to take the values' magnitudes
+    is_absolute: int  # whether to take the values' distances from `centre`
+    centre: int
     grids: Grids
     spectra: Address  # one for each tail
     squares: Address  # a float64 to add to, for each tail
@@ -90,7 +91,7 @@ def transform_tails(job: Any, size: int) -> None:
     tile, real, lanes = load_record(job.tile, Tile), FLOATS[size], target.lanes(size)
     whole, strip = job.strips, job.strips + tile.down.points * POINT_BYTES
     limit, pitch = job.limit.as_float().cast("fptrunc", real), tile.across.points * size
-    signs = select(job.is_absolute > 0, ~(1 << 8 * size - 1) % 2 ** (8 * size), -1)
+    centre = job.centre.as_float().cast("fptrunc", real)
 
     def fill(into: Value, level: Any, read: Callable[[Value, int], Value]) -> None:
         squares = [Cell(constant(0, real, lanes)) for _ in range(2)]
@@ -102,12 +103,12 @@ def transform_tails(job: Any, size: int) -> None:
         more, at = wide(sum_of_lanes(squares[0].value + squares[1].value)), job.squares + 8 * level
         store(at, load(at, more.element) + more)
 
-    def kept(row: Value, part: int) -> Value:
+    def kept(is_absolute: bool, row: Value, part: int) -> Value:
         values = load(
             job.source + (row + part * tile.down.points) * pitch + column * size, real, lanes
         )
-        signed = (values.bits() & signs.cast("trunc", values.bits().element)).as_float()
-        return select(abs(values) < limit, signed, 0)
+        values = select(abs(values) < limit, values, 0)
+        return abs(values - centre) if is_absolute else values
 
     def tail(row: Value, part: int) -> Value:
         values = load(whole + row * POINT_BYTES + part * VECTOR_BYTES, real, lanes)
@@ -115,7 +116,8 @@ def transform_tails(job: Any, size: int) -> None:
 
     for column in loop(0, tile.across.points, lanes):
         checkpoint(job.watch)
-        fill(whole, 0, kept)
+        for is_absolute in branches(job.is_absolute > 0) if size == 8 else [False]:
+            fill(whole, 0, functools.partial(kept, is_absolute))
         later = Lines(job.source + column * size + LINE_BYTES, tile.real_columns)
         grid = Cell(job.grids.coarsest.as_float())
         for level in loop(1, job.grids.levels) if size == 8 else ():

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ...ir.layout import Address, Routine, size_of
-from ...ir.trace import F64, FLOATS, Operand, Value, constant, loop, select, when
+from ...ir.trace import F64, FLOATS, Cell, Operand, Value, constant, loop, minimum, select, when
 from ...rules.summation import HUGE
 from ..engine import target
 from ..engine.copy import vectors
@@ -45,6 +45,7 @@ class _Facts(NamedTuple):
     unit: int  # of which every weight is a multiple
     total: int  # of their magnitudes
     coarsest: int
+    running_total: int  # see `_running_total`
 
 
 class Kernel:
@@ -59,7 +60,9 @@ class Kernel:
         self.norms, self.spectra = self.facts + size_of(_Facts), self.facts + FACTS_BYTES
         facts = load_record(self.facts, _Facts)
         self.is_ordinary = facts.is_ordinary > 0
-        self.unit, self.total, self.coarsest = (bits.as_float() for bits in facts[1:])
+        self.unit, self.total, self.coarsest, self.running_total = (
+            bits.as_float() for bits in facts[1:]
+        )
 
     def norm(self, tail: Operand) -> Value:
         return load(self.norms + 8 * tail, F64)
@@ -67,6 +70,22 @@ class Kernel:
 
 def coarsest_grid(squares: Value, largest_norm: Value) -> Value:
     return power_of_two_below(norm(squares) * 2 / largest_norm.as_float())
+
+
+def _running_total(shape: Any, weights: Value) -> Value:
+    """The magnitudes of all that a sum of partial sums rounds on a window of ones, added up."""
+    magnitudes, total = (Cell(constant(0, F64)) for _ in range(2))
+    for channel in loop(0, shape.channels):
+        for first in loop(0, shape.columns, shape.partial_columns):
+            partial = Cell(constant(0, F64))
+            for column in loop(first, minimum(first + shape.partial_columns, shape.columns)):
+                for row in loop(0, shape.rows):
+                    tap = (channel * shape.rows + row) * shape.columns + column
+                    partial.value += load(weights + 8 * tap, F64)
+                    magnitudes.value += abs(partial.value)
+            total.value += partial.value
+            magnitudes.value += abs(total.value)
+    return magnitudes.value
 
 
 @task_routine("out")
@@ -81,7 +100,18 @@ def transform_kernels(task: Any, size: int, exact: bool) -> None:
     coarsest = coarsest_grid(found.squares, k.largest_norm).bits()
     unit = common_unit(kernel.weights, kernel.taps, constant(0, F64)).bits() if exact else 0
     is_ordinary = (found.outliers + found.nans).equals(0)
-    store_record(kernel.facts, _Facts(is_ordinary, unit, found.total.bits(), coarsest))
+    running = Cell(constant(0, F64))
+    if exact:
+        with when(k.has_magnitudes > 0):
+            running.value = _running_total(shape, kernel.weights)
+    facts = _Facts(
+        is_ordinary=is_ordinary,
+        unit=unit,
+        total=found.total.bits(),
+        coarsest=coarsest,
+        running_total=running.value.bits(),
+    )
+    store_record(kernel.facts, facts)
 
     def transform(first: Value, slot: Any, levels: Any, is_absolute: bool) -> None:
         tails = Tails(
@@ -89,6 +119,7 @@ def transform_kernels(task: Any, size: int, exact: bool) -> None:
             source=task.scratch,
             limit=limit,
             is_absolute=int(is_absolute),
+            centre=0,
             grids=Grids(levels, coarsest, k.ratio),
             spectra=first + slot * tile.spectrum_bytes,
             squares=kernel.norms + 8 * slot,
