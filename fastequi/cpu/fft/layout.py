@@ -113,6 +113,7 @@ class Layout:
         problem, plane = self.problem, self.staged.channels
         spectrum = transforms.spectrum_bytes(self.points, self.size)
         is_in_place = problem.inputs == self.block.outputs == 1
+        scattered = self.most_inputs * size_of(Input) * problem.options.exact
         sizes = Scratch(
             spectra=problem.inputs * self.spectra * spectrum,
             product=0 if is_in_place else self.slicing.levels * spectrum,
@@ -122,7 +123,7 @@ class Layout:
             magnitudes=plane * problem.options.exact,
             flags=self.cells,
             columns=self.pitch,
-            pending=size_of(Pending) + self.most_inputs * size_of(Input),
+            pending=size_of(Pending) + max(8 * plane // VECTOR_BYTES, scattered),
             strips=self.strips_bytes,
             notes=NOTES_BYTES,
         )
