@@ -13,6 +13,7 @@ from .terms import Window
 
 Block = tuple[slice, ...]
 _ROW_COST = 256  # cutting the innermost axis costs about as much as a halo of this many cells
+_FIRST_HALO_SHARE = 1 / 8  # the first pass only reads its own halo, but computes the later ones'
 
 
 class Scratch:
@@ -47,10 +48,12 @@ def cut(
     No block is shorter than a window, so a mirror at its edge reads only the block's own input.
     """
     innermost = min(range(len(shape)), key=lambda axis: (shape[axis] == 1, abs(strides[axis])))
+    first = next((axis for axis, count in enumerate(taps) if count > 1), None)
     counts = [1] * len(shape)
 
     def cost(axis: int) -> tuple[float, int]:
-        halo = taps[axis] - 1 + _ROW_COST * (axis == innermost)
+        halo = (taps[axis] - 1) * (_FIRST_HALO_SHARE if axis == first else 1)
+        halo += _ROW_COST * (axis == innermost)
         return halo * counts[axis] / shape[axis], -abs(strides[axis])
 
     while math.prod(shape) > cells * math.prod(counts):

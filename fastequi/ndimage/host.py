@@ -17,7 +17,7 @@ from . import blocks, passes
 from .passes import Pass, Settings
 from .terms import Filter, Kernel, Term, Window
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20  # of all terms' results together
 _COMPLEX_NAN = complex(np.nan, np.nan)
 
 
@@ -53,7 +53,7 @@ def evaluator(whole: Filter, settings: Settings, x: Spec, out: Spec) -> Pass:
     if not x.shape:
         as_row = evaluator(whole, settings, *(Spec((1,), a.dtype, (0,)) for a in (x, out)))
         return lambda x, out: as_row(x[None], out[None])
-    term, cells = whole.terms[0], BLOCK_BYTES // settings.precision.itemsize
+    term, cells = whole.terms[0], BLOCK_BYTES // settings.precision.itemsize // len(whole.terms)
     is_direct = needs_only_passes(whole, settings, x.dtype, out.dtype)
     by_blocks = functools.partial(_by_blocks, whole, settings, is_direct, cells)
     if not is_direct or len(term.kernels) > 1:

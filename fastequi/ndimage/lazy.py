@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..interop.arrays import as_array
-from ..problem.arrays import Array, Spec, spec
+from ..interop.arrays import as_array, origin_of, placed
+from ..problem.arrays import Spec, spec
 from ..problem.dtypes import DType
 from ..problem.geometry import Slide
 from . import host
@@ -30,7 +30,7 @@ def evaluate(whole: Filter, settings: Settings, x: Any, dtype: DType) -> Any:
     first, *rest = (_by_windows(Filter((term,)), settings, x, working) for term in whole.terms)
     combined = functools.partial(_combined, whole.is_magnitude, dtype)
     rest = [each.rechunk(first.chunks) for each in rest]
-    return first.map_blocks(combined, *rest, meta=np.empty((0,) * x.ndim, dtype))
+    return first.map_blocks(combined, *rest, meta=np.empty_like(first._meta, dtype))
 
 
 def _by_windows(whole: Filter, settings: Settings, x: Any, dtype: DType) -> Any:
@@ -44,7 +44,7 @@ def _by_windows(whole: Filter, settings: Settings, x: Any, dtype: DType) -> Any:
     return chunked.map_windows(function, x, slides, None, dtype, name="ndimage")
 
 
-def _on_block(whole: Filter, settings: Settings, dtype: DType, x: Any, block: Any) -> Array:
+def _on_block(whole: Filter, settings: Settings, dtype: DType, x: Any, block: Any) -> Any:
     (term,) = whole.terms
     windows = tuple(
         window._replace(before=before, after=after)
@@ -53,15 +53,14 @@ def _on_block(whole: Filter, settings: Settings, dtype: DType, x: Any, block: An
     return _filtered(whole._replace(terms=(term._replace(windows=windows),)), settings, dtype, x)
 
 
-def _filtered(whole: Filter, settings: Settings, dtype: DType, x: Any) -> Array:
-    x = as_array("input", x)
-    windows = whole.terms[0].windows
+def _filtered(whole: Filter, settings: Settings, dtype: DType, chunk: Any) -> Any:
+    x, windows = as_array("input", chunk), whole.terms[0].windows
     out = np.empty([each.outputs(n) for each, n in zip(windows, x.shape, strict=False)], dtype)
     host.evaluator(whole, settings, spec(x), spec(out))(x, out)
-    return out
+    return placed(out, origin_of("input", chunk))
 
 
-def _combined(is_magnitude: bool, dtype: DType, *results: Array) -> Array:
-    out = np.empty(results[0].shape, dtype)
-    host.combine([each.copy() for each in results], is_magnitude, out)
-    return out
+def _combined(is_magnitude: bool, dtype: DType, *chunks: Any) -> Any:
+    out = np.empty(chunks[0].shape, dtype)
+    host.combine([as_array("input", each).copy() for each in chunks], is_magnitude, out)
+    return placed(out, origin_of("input", chunks[0]))
