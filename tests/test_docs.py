@@ -28,6 +28,7 @@ def run_examples(text):
         "docs/exactness.md",
         "docs/equivariance.md",
         "docs/filters.md",
+        "docs/ndimage.md",
         "docs/signals-and-volumes.md",
     ],
 )
@@ -40,8 +41,8 @@ def test_examples(page):
     [
         ("PyTorch", "torch"),
         ("`scipy.signal`", "scipy"),
-        ("`scipy.ndimage`", "scipy"),
         ("OpenCV", "cv2"),
+        ("Image pyramids", "cv2"),
     ],
 )
 def test_porting_recipes(heading, library):
