@@ -34,15 +34,19 @@ class SpectralTiling(NamedTuple):
 def _transform_columns(tile: Any, plane: Any, extent: Any, strip: Value, spectrum: Value) -> Value:
     """Start on a plane's spectrum. Returns its sum of squares, or NaN if a value is huge."""
     (rows, columns), lanes = extent, target.lanes(_SIZE)
-    squares = Cell(constant(0, F64, lanes))
+    squares = [Cell(constant(0, F64, lanes)) for _ in range(2)]
     for column in loop(0, tile.across.points, lanes):
-        for row, offset in fourier.strip_rows(tile, 2 * tile.down.points):
-            source = plane.address + minimum(row, rows - 1) * plane.strides.rows + column * _SIZE
-            values = load(source, F64, lanes, select(row < rows, columns - column, 0))
-            squares.value = fma(select(abs(values) < HUGE, values, math.nan), values, squares.value)
-            store(strip + offset, values)
+        for first in loop(0, tile.down.points):
+            for part, own in enumerate(squares):
+                row = first + part * tile.down.points
+                source = plane.address + minimum(row, rows - 1) * plane.strides.rows
+                values = load(
+                    source + column * _SIZE, F64, lanes, select(row < rows, columns - column, 0)
+                )
+                own.value = fma(select(abs(values) < HUGE, values, math.nan), values, own.value)
+                store(strip + first * POINT_BYTES + part * target.VECTOR_BYTES, values)
         fourier.transform_columns(tile, strip, spectrum, column, _SIZE)
-    return sum_of_lanes(squares.value)
+    return sum_of_lanes(squares[0].value + squares[1].value)
 
 
 @traced_routine(Products)
