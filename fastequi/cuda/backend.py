@@ -85,8 +85,6 @@ class GpuExecutable(Executable):
             return omitting.steps(step)
         choice = self._proposals(step.problem, self.gpu)
         plain, problem = choice.best.launch(step, choice.notes()), step.problem
-        if problem.structure:  # which is known, and is not plain
-            return Structured(problem, plain, choice.best.matrix, self.gpu).launches[1:]
         if problem.finds_structure and structure_counts(problem):
             self._structured.append(Structured(problem, plain, choice.best.matrix, self.gpu))
             return self._structured[-1].launches

@@ -68,7 +68,6 @@ class Structured:
             matrix=matrix,
             descriptions_at=self._at,
             parts=parts,
-            divisor=problem.structure.divisor if problem.structure else 1,
         )
         kernel = kernels.structured(style, forms[0], threads=kernels.THREADS)
         notes = (plain.notes or {}) | {

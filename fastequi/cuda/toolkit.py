@@ -14,7 +14,6 @@ from ..problem.convolution import Problem
 from ..problem.dtypes import format_of
 from ..problem.geometry import ceil_div
 from ..program.steps import Operand, Step, Temporary
-from ..program.toolkit import as_box, must_sum_as_box
 from .driver import BoundKernel, Gpu
 from .frames import style_and_frame
 from .launches import GpuLaunch, Planned
@@ -51,9 +50,6 @@ def _described(operation: str, problem: Problem) -> tuple[Style, Frame]:
 def windows(step: Step, gpu: Gpu) -> Planned:
     """A thread for each value of the result."""
     operation, problem, threads = step.operation, step.problem, kernels.THREADS
-    if operation == "average" and must_sum_as_box(problem):
-        yield as_box(step)
-        return
     style, frame = _described(operation, problem)
     channels = problem.out.shape.channels * style.write_parts
     blocks = ceil_div(math.prod(problem.out.shape._replace(channels=channels)), threads)
@@ -76,7 +72,8 @@ def windows(step: Step, gpu: Gpu) -> Planned:
         *weights, out = operands
         moved = frame
         if operation in ("max", "average"):
-            kernel = kernels.pool(style, operation == "average", threads=threads)
+            levels = reductions.window_levels(operation, problem.rows.taps, problem.columns.taps)
+            kernel = kernels.pool(style, levels, threads=threads)
         elif operation == "locally connected":
             kernel = kernels.locally_connected(style, threads=threads)
         elif operation == "quotient":

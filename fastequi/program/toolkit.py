@@ -12,18 +12,13 @@ from typing import Any
 import numpy as np
 
 from ..kernels.rules.axes import Axes
-from ..kernels.rules.structure import BOX, BOX_CHAIN
 from ..problem import dtypes, geometry
 from ..problem.arrays import Array, Spec, View, check_out, view
 from ..problem.convolution import Problem, describe
 from ..problem.dtypes import FLOAT32, DType, Types
 from ..problem.options import Options, Pair, Sizes, pair, parse_options
-from ..problem.structure import Structure
 from ..problem.weights import real_bias, real_weight
-from .convolution import structure_counts
-from .steps import Call, Constant, Operand, Prepared, Program, Step, one_step
-
-_BOX = Structure(bytes([BOX]), is_binding=True, is_shared=True)
+from .steps import Call, Operand, Prepared, Program, one_step
 
 
 def pool(
@@ -59,20 +54,6 @@ def windows(call: Call, operation: str, window: Pair, options: Options) -> Progr
     """A pool or a translation whose options are parsed."""
     describing = _averaging if operation == "average" else _selecting
     return one_step(operation, call, describing(call, window, options))
-
-
-def must_sum_as_box(problem: Problem) -> bool:
-    """Whether an average's windows overlap so much that they are summed as a box filter's are."""
-    overlaps = any(slide.taps > BOX_CHAIN * slide.stride for slide in problem.slides)
-    return overlaps and structure_counts(problem)
-
-
-def as_box(step: Step, structure: Structure = _BOX) -> Step:
-    """An "average" as a convolution with ones, whose sums are then divided."""
-    (x, out), problem = step.operands, step.problem
-    structure = structure._replace(is_binding=True, divisor=problem.area)
-    ones = Constant(np.ones([slide.taps for slide in problem.slides], problem.types.precision))
-    return Step("convolution", replace(problem, structure=structure), (x, Operand(ones), out))
 
 
 def global_pool(call: Call, operation: str, layout: Any, device: Any) -> Program:

@@ -4,7 +4,6 @@ The descriptions follow the packed matrix. No kernel here tells the host anythin
 lives on the GPU costs no wait.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from ..ir.layout import Address
 from ..ir.trace import Cell, Operand, Value, constant, fma, loop, minimum, select, size_of, when
 from ..rules import structure
 from ..rules.formats import convert, stored_type
-from ..rules.structure import BOX_RADIX, FACTORS
+from ..rules.structure import FACTORS
 from .block import (
     SHARED_BYTES,
     Shared,
@@ -46,7 +45,6 @@ class StructuredArguments(NamedTuple):
     matrix: Matrix
     descriptions_at: int
     parts: int  # blocks that share a channel
-    divisor: int
 
 
 class _Channel:
@@ -88,21 +86,6 @@ def _chain(start: Value, count: int, term: _Term, weight: Callable[[Value], Oper
     return total.value
 
 
-def _box(zero: Value, cells: int, term: _Term, cell_weight: Operand) -> Value:
-    def pieces(start: Value, first: Operand, count: int, level: int) -> Value:
-        def piece(index: Value) -> Value:
-            at: Value = index * BOX_RADIX**level + first
-            return pieces(zero, at, BOX_RADIX, level - 1) if level else term(at)
-
-        return _chain(start, count, piece, lambda _: 1 if level else cell_weight)
-
-    total = zero
-    for level, run in itertools.groupby(structure.box_pieces(cells), lambda piece: piece[1]):
-        (first, _), *others = run
-        total = pieces(total, first, 1 + len(others), level)
-    return total
-
-
 def _symmetric(
     zero: Value, rows: int, columns: int, read: structure.Read, channel: _Channel
 ) -> Value:
@@ -135,7 +118,9 @@ def structured(job: Any, block: Value, style: Style, packed_form: str) -> None:
     def either(count: int, term: _Term, cell_weight: Operand, first_factor: int) -> Value:
         total = Cell(zero)
         with when(is_box):
-            total.value = _box(zero, count, term, cell_weight)
+            total.value = structure.box_sum(
+                zero, constant(count), structure.box_levels(count), term, cell_weight
+            )
         with when(~is_box):
             total.value = _chain(zero, count, term, lambda index: channel[index + first_factor])
         return total.value
@@ -166,7 +151,6 @@ def structured(job: Any, block: Value, style: Style, packed_form: str) -> None:
             taps = down.taps, across.taps
             total.value = _symmetric(zero, *taps, lambda u, v: read(u, cell_of(v)), channel)
         result = fma(total.value, channel[structure.SCALE], channel.weight(0, across.taps))
-        result /= job.divisor.cast("sitofp", channel.real)
         place = map(images.index, (number, row, first + thread))
         images.finish(image, *place, result, exists)  # type: ignore[call-arg]
         barrier()

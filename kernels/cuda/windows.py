@@ -7,7 +7,7 @@ from ..ir.trace import I64, Value, constant, select, size_of, when
 from ..rules.formats import convert, stored_type
 from ..rules.local import Filter, window_sums
 from ..rules.missing import rescaled
-from ..rules.reductions import fold_window
+from ..rules.reductions import Levels, fold_window
 from .block import load, split, thread_index, traced_kernel, widen
 from .images import Frame, Images, Style
 
@@ -49,15 +49,15 @@ def _phase(job: Any, image: Value) -> list[Value]:
 
 
 @traced_kernel(WindowArguments)
-def pool(job: Any, block: Value, style: Style, averages: bool) -> None:
+def pool(job: Any, block: Value, style: Style, levels: Levels) -> None:
     images = Images(job.x, job.out, job.frame, style)
     place, exists = _place(job, block, images)
     rows, columns = images.index(job.shape.rows), images.index(job.shape.columns)
     with when(exists):
         result = fold_window(
-            lambda *cell: _read(job, images, place, *cell), rows, columns, style.reads[-1], averages
+            lambda *cell: _read(job, images, place, *cell), rows, columns, style.reads[-1], levels
         )
-        if averages:
+        if levels:
             result /= (job.shape.rows * job.shape.columns).cast("sitofp", images.real)
         images.finish(*place, result, exists)  # type: ignore[call-arg]
 

@@ -1,6 +1,6 @@
 """What the pools compute, traced for scalars and vectors, so that every device rounds alike.
 
-A window is folded down each column, then across the columns.
+A window is folded down each column, then across the columns. A sum has the order of a box filter's.
 
 A whole plane must give the same bits in any order, so it is reduced in integers, whose sums and
 maxima are associative. For a mean, a first pass finds the largest magnitude. That fixes a grid, and
@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from ..ir.trace import F64, I64, Cell, Value, fma, llvm, loop, maximum, minimum, select, size_of
+from .structure import box_levels, box_sum
+
+Levels = tuple[int, int] | None  # a sum's `box_levels` down and across; None for a maximum
 
 # A plane's state is four 64-bit integers: two peaks, then two sums.
 PEAKS, SUMS, STATE_WORDS = (0, 1), (2, 3), 4
@@ -32,12 +35,19 @@ def _larger(best: Value, value: Value, signed: bool) -> Value:
     return select(_rank(best, signed) > _rank(value, signed), best, value)
 
 
+def window_levels(operation: str, rows: int, columns: int) -> Levels:
+    return (box_levels(rows), box_levels(columns)) if operation == "average" else None
+
+
 def fold_window(
-    read: Callable[[Value, Value], Value], rows: Value, columns: Value, form: str, averages: bool
+    read: Callable[[Value, Value], Value], rows: Value, columns: Value, form: str, levels: Levels
 ) -> Value:
     """The sum or the maximum of `read(row, column)` over a window."""
+    averages, (down, across) = levels is not None, levels or (0, 0)
 
-    def chain(count: Value, term: Callable[[Value], Value]) -> Value:
+    def chain(count: Value, depth: int, term: Callable[[Value], Value]) -> Value:
+        if depth:
+            return box_sum(read(rows.like(0), rows.like(0)).like(0), count, depth, term)
         total = Cell(term(count.like(0)))
         for index in loop(count.like(1), count):
             value = term(index)
@@ -46,7 +56,7 @@ def fold_window(
             )
         return total.value
 
-    return chain(columns, lambda column: chain(rows, lambda row: read(row, column)))
+    return chain(columns, across, lambda column: chain(rows, down, lambda row: read(row, column)))
 
 
 def _mirrored(bits: Value) -> Value:

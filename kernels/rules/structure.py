@@ -16,6 +16,7 @@ from ..ir.trace import (
     Operand,
     Value,
     constant,
+    fma,
     llvm,
     loop,
     loop_while,
@@ -53,6 +54,30 @@ def box_pieces(cells: int) -> list[tuple[int, int]]:
         if not grouped:
             return pieces
         level, count = level + 1, count // BOX_RADIX
+
+
+def box_levels(cells: int) -> int:
+    return box_pieces(cells)[0][1]
+
+
+def box_sum(
+    zero: Value, cells: Value, levels: int, term: Callable[[Value], Value], weight: Operand = 1
+) -> Value:
+    """In traced code, one output's `box_pieces`, where a cell is `term(index) * weight`."""
+
+    def add(total: Cell, level: int, first: Value, stop: Value) -> None:
+        for index in loop(first, stop):
+            if level:
+                add(piece := Cell(zero), level - 1, index * BOX_RADIX, (index + 1) * BOX_RADIX)
+            total.value = (
+                total.value + piece.value if level else fma(term(index), weight, total.value)
+            )
+
+    total = Cell(zero)
+    for level in range(levels, -1, -1):
+        count = cells // BOX_RADIX**level
+        add(total, level, count - count % BOX_RADIX if level < levels else count.like(0), count)
+    return total.value
 
 
 class _Kernel:

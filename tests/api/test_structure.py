@@ -200,7 +200,9 @@ def test_a_window_of_zeros_gives_exactly_the_bias(rng, make, shape):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "u1", "u2"])
-@pytest.mark.parametrize(("window", "stride"), [(3, 1), (7, 2), (9, 1), ((1, 41), 1), (37, 4)])
+@pytest.mark.parametrize(
+    ("window", "stride"), [(3, 1), (7, 2), (9, 1), ((1, 41), 1), (37, 4), (40, 40)]
+)
 def test_an_average_is_a_box_divided_by_its_area(rng, dtype, window, stride):
     x, ones = image(rng, (2, 3, 90, 150), dtype), np.ones(np.broadcast_to(window, 2), "f4")
     y = fe.avg_pool2d(x, window, stride, padding_mode="circular")
@@ -208,6 +210,8 @@ def test_an_average_is_a_box_divided_by_its_area(rng, dtype, window, stride):
     sums = conv2d(x, ones, stride=stride, padding_mode="circular")
     if ones.size >= 25 or dtype != "f4":  # or else a convolution takes the plain order
         assert_same(y, sums / np.float32(ones.size))
+    one_window = x[..., : ones.shape[0], : ones.shape[1]]  # which is folded, not filtered
+    assert_same(fe.avg_pool2d(one_window, window, 1), fe.avg_pool2d(x, window, 1)[..., :1, :1])
     np.testing.assert_allclose(y, sums / ones.size, 0, 1e-6 * float(x.max()))
 
 

@@ -137,4 +137,4 @@ def test_averages_take_the_passes_where_they_are_quicker():
         return type(fe.api.calls.PLANS.popitem()[1].launches[0].work.details).__name__
 
     assert task(31, 1, "f4") == task(7, 1, "u1") == "Passes"
-    assert task(2, 2, "f4") == task(16, 16, "u1") == "PoolJob"
+    assert task(2, 2, "f4") == task(16, 16, "u1") == task(500, 1, "f4") == "PoolJob"

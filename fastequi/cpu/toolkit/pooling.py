@@ -1,8 +1,10 @@
 """Plan the "max" or "average" of each window."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,34 +15,37 @@ from ...kernels.cpu.engine.target import LINE_BYTES
 from ...kernels.cpu.toolkit import pool
 from ...kernels.cpu.toolkit.channelwise import fold_lanes
 from ...kernels.rules.axes import Axes
-from ...kernels.rules.structure import BOX_CHAIN
+from ...kernels.rules.reductions import window_levels
 from ...problem.arrays import View
 from ...problem.dtypes import format_of
 from ...problem.geometry import ceil_div, round_up
-from ...program import toolkit
-from ...program.steps import Step
+from ...program.steps import Constant, Operand, Step
 from ..conv import analysis
 from ..convolution import Convolutions
-from ..costs import PRICES, Counts
+from ..costs import Counts
 from ..engine import jobs, staging
 from ..engine.footprints import count_pass, inner_share
 from .blocks import channel_blocks
 
+_VAST, _EXAMINING = 1 << 16, 100  # cells, and cycles for each
+
 
 def average(step: Step, available: int) -> jobs.Planned:
-    """Up to BOX_CHAIN cells a side, a box filter's passes add in the order of a window's fold."""
-    problem, sides = step.problem, [slide.taps for slide in step.problem.slides]
-    must = toolkit.must_sum_as_box(problem)
-    if not (must or (max(sides) <= BOX_CHAIN and analysis.may_have_structure(problem))):
-        return windows(step, available)
-    found = analysis.find(problem, np.ones(sides, problem.types.precision))
+    """By folding each window, or by dividing a convolution with ones. The bits are the same."""
+    (folding,), (x, out), problem = windows(step, available), step.operands, step.problem
+    overlaps = any(slide.taps > slide.stride for slide in problem.slides)
+    # A few vast windows are folded sooner than a kernel of their size is examined.
+    is_quick = problem.area > _VAST and folding.work.blocking.cycles < _EXAMINING * problem.area
+    if is_quick or not (overlaps and analysis.may_have_structure(problem)):
+        return [folding]
+    ones = np.ones([slide.taps for slide in problem.slides], problem.types.precision)
+    found = analysis.find(problem, ones)
     assert found is not None
-    as_box = Convolutions([toolkit.as_box(step, found.structure)], available)
-    if must:
-        return as_box.launches()
-    (folding,) = windows(step, available)
-    is_quicker = as_box.cycles < folding.work.blocking.cycles - PRICES.launches
-    return as_box.launches() if is_quicker else [folding]
+    box = replace(
+        problem, structure=found.structure._replace(is_binding=True, divisor=problem.area)
+    )
+    as_box = Convolutions([Step("convolution", box, (x, Operand(Constant(ones)), out))], available)
+    return [min(*as_box.launches(), folding, key=lambda launch: launch.work.blocking.cycles)]
 
 
 def windows(step: Step, available: int) -> Iterator[jobs.Launch]:
@@ -108,7 +113,7 @@ def windows(step: Step, available: int) -> Iterator[jobs.Launch]:
     grain = Axes(1, run, 1, 1) if interleaved else Axes(1, parts, 1, run)
     grid, blocking = channel_blocks(whole, grain, count, available)
     lines, _, (staged, by_columns, results), ends = layout(Axes(*grid.block[1:]))
-    form, averages = format_of(work), step.operation == "average"
+    form, levels = format_of(work), functools.partial(window_levels, step.operation)
     details = pool.PoolJob(
         grid=grid,
         rows=pool.PoolAxis(rows.size, rows.taps, rows.stride, rows.before),
@@ -117,10 +122,12 @@ def windows(step: Step, available: int) -> Iterator[jobs.Launch]:
         reads_x=reads_x,
         staging=staging.staging(tables, x, problem.slides, lines, staged, types, work),
         staged=staged,
-        fold_down=pool.fold(form, averages, 1, 1) if by_column else 0,
+        fold_down=pool.fold(form, levels(rows.taps, 1), 1, 1) if by_column else 0,
         columns_at=ends[0],
         column_strides=by_columns,
-        fold_across=pool.fold(form, averages, pace, group),
+        fold_across=pool.fold(
+            form, levels(1 if by_column else rows.taps, columns.taps), pace, group
+        ),
         results_at=ends[1],
         result_strides=out.strides if writes_out else results,
         finishing=0 if writes_out else staging.finishing(tables, problem, results, work),

@@ -6,7 +6,7 @@ from ...ir.layout import Address, Routine
 from ...ir.trace import Cell, Value, branches, constant, loop, minimum, select, shuffle, splat, when
 from ...rules.axes import Axes, offset
 from ...rules.formats import stored_type
-from ...rules.reductions import fold_window
+from ...rules.reductions import Levels, fold_window
 from ..engine.blocks import Grid
 from ..engine.compiler import traced_routine
 from ..engine.copy import Copy, arranged, load_every, swap_if, walk
@@ -70,7 +70,7 @@ def _joined(parts: list[Value]) -> Value:
 
 
 @traced_routine(WindowFold)
-def fold(job: Any, form: str, averages: bool, step: int, group: int) -> None:
+def fold(job: Any, form: str, levels: Levels, step: int, group: int) -> None:
     """target = the fold of source[down, across], with the target's fastest axis in the lanes.
 
     Along that axis, vectors take every `step`th `group` of values: a pixel with few channels.
@@ -91,8 +91,8 @@ def fold(job: Any, form: str, averages: bool, step: int, group: int) -> None:
             parts = [load_every(every, at + tap, form, lanes, count, group) for at, _ in places]
             return _joined(parts)
 
-        result = Cell(fold_window(read, job.down.cells, job.across.cells, form, averages))
-        if averages:
+        result = Cell(fold_window(read, job.down.cells, job.across.cells, form, levels))
+        if levels:
             with when(job.divisor > 1):
                 result.value /= job.divisor.cast("sitofp", stored_type(form))
         kept = constant(lanes - lanes % group) if count is None and lanes % group else count
