@@ -1,8 +1,6 @@
 """`python -m bench.algorithms`: measure the figures of docs/algorithms.md and rewrite them."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,25 +8,20 @@ import fastequi
 from fastequi.problem.arrays import Array
 
 from .harness import figures, timing
-from .harness.measure import best_times, seconds
+from .harness.measure import best_times
 from .problems.workloads import Workload
 
 _SIDE = 1024
 _KERNEL_SIDES = 3, 5, 7, 9, 11, 13, 15, 17, 21, 25, 31, 39, 47, 63, 79, 95, 127, 159, 191, 255
 
 
-def _bell(side: int, spread: float = 3) -> Array:
-    bell = np.exp(-0.5 * np.linspace(-spread, spread, side) ** 2)
+def _bell(side: int) -> Array:
+    bell = np.exp(-0.5 * np.linspace(-3, 3, side) ** 2)
     return (bell / bell.sum()).astype(np.float32)
 
 
 def _algorithm(layer: fastequi.Conv2d, x: Array) -> str:
     return str(layer.plan(x.shape, x.dtype)).splitlines()[2].split(None, 1)[1].rsplit(",", 1)[0]
-
-
-def _milliseconds(call: Callable[[], object]) -> float:
-    timing.wait_for_idle_threads()
-    return 1e3 * min(seconds(call) for _ in range(5))
 
 
 def _chart() -> None:
@@ -78,33 +71,10 @@ def _errors() -> Iterator[list[str]]:
         yield [name, _algorithm(inexact, x), *(f"{error:.1e}" for error in errors)]
 
 
-def _hard_images() -> Iterator[list[str]]:
-    rng, size = np.random.default_rng(0), (_SIDE, _SIDE)
-    noise, luck, bell = (
-        rng.standard_normal(size),
-        rng.random(size),
-        np.outer(_bell(63, 6), _bell(63, 6)),
-    )
-    cases: dict[str, tuple[Any, Any]] = {
-        "positive values": (luck, bell),
-        "noise": (noise, rng.standard_normal((63, 63))),
-        "a star in 10,000 pixels, zeros between": ((luck < 1e-4) * abs(noise), bell),
-        "a star in 100 pixels": ((luck < 1e-2) * abs(noise), bell),
-        "a NaN in 10,000 pixels": (np.where(luck < 1e-4, np.nan, luck), bell),
-        "a flat image under a kernel that sums to zero": (np.ones(size), bell - bell.mean()),
-    }
-    for name, (image, kernel) in cases.items():
-        layer, x = fastequi.Conv2d(kernel, padding_mode="reflect"), image.astype(np.float32)
-        yield [name, f"{_milliseconds(functools.partial(layer, x)):.1f}"]
-    layer = fastequi.Conv2d(bell, padding_mode="reflect")
-    yield ["the direct sum, as float64 input takes it", f"{_milliseconds(lambda: layer(luck)):.1f}"]
-
-
 def main() -> None:
     timing.keep_freed_memory()
     _chart()
     texts = {
-        "hard": figures.table(["Image", "ms"], _hard_images()),
         "errors": figures.table(
             ["Weight", "`exact=False` picks", "Its error", "Default", "PyTorch"], _errors(), 2
         ),

@@ -16,6 +16,7 @@ def digests():
         ("f4", (3, 3), "NHWC", "tanh"),
         ("f4", (32, 19, 3, 3), "NCHW", "silu"),
         ("f4", (25, 27), "NCHW", None),
+        ("f8", (25, 27), "NCHW", None),
         ("f2", (2, 19, 3, 3), "NHWC", None),
     ]:
         x, weight = in_layout(noise(rng, (19, 13, 37), dtype), layout), noise(rng, weight_shape)

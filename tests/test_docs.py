@@ -28,6 +28,7 @@ def run_examples(text):
         "docs/exactness.md",
         "docs/equivariance.md",
         "docs/filters.md",
+        "docs/large-kernels.md",
         "docs/ndimage.md",
         "docs/signals-and-volumes.md",
     ],

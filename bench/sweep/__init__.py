@@ -38,7 +38,6 @@ class Suite:
     titles: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of our engines
     listed: Sequence[str] = ()  # whose worst problems the page lists; all our engines if empty
     ceiling: Callable[[Problem], float] | None = None  # the least seconds the machine allows
-    counted: Callable[[str, Problem], str] = lambda engine, _: engine  # whose time stands for it
     family: Callable[[Problem], str] | None = None  # gives a table of means for each family
     result: Callable[[str], str] = lambda engine: ""  # engines must agree only if this is equal
 

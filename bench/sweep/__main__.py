@@ -33,7 +33,7 @@ def _rows(suite: Suite, times: Times, engine: str, problems: list[Problem]) -> l
     """The problems that both the engine and a peer ran, the worst first."""
     rows = []
     for problem in problems:
-        own = times.get(suite.counted(engine, problem), {}).get(problem.name)
+        own = times.get(engine, {}).get(problem.name)
         rivals = [(times.get(peer, {}).get(problem.name), peer) for peer in suite.rivals[engine]]
         if own and (fastest := min((rival for rival in rivals if rival[0]), default=None)):
             rows.append(_Row(fastest[0] / own, own, fastest[1], problem))

@@ -17,7 +17,6 @@ from ..problems import upsampling
 from ..problems.convolutions import problems as convolutions
 from ..problems.workloads import Workload
 from . import Suite
-from .convolution import has_no_exact_fft
 
 _RIVALS = {
     "transpose": ("torch_transpose", "opencv", "fft_per_call"),
@@ -99,7 +98,6 @@ def _pytorch(work: Workload, wanted: int, *given: Array) -> Callable[[], Any]:
 
 def _ours(engine: str, work: Workload, x: Array, weight: Array, y: Array) -> Callable[[], Any]:
     options = {name: value for name, value in work.options.items() if name != "activation"}
-    options["exact"] = not has_no_exact_fft(work)
     if engine == "transpose":
         return lambda: fastequi.conv_transpose2d(y, weight, output_size=x.shape, **options)
     if engine == "adjoint":

@@ -28,6 +28,7 @@ CASES = {
     "depthwise": ((32, 96, 56, 56), (7, 7), "f4", {"padding_mode": ("symmetric", "replicate")}),
     "photo": ((720, 1280, 3), (5, 5), "u1", {"padding": 2, "layout": "NHWC", "dtype": "u1"}),
     "large": ((1024, 1024), (63, 63), "f4", {"padding": "same"}),
+    "large_f64": ((1024, 1024), (31, 31), "f8", {"padding": "same"}),
     "complex": ((512, 512), (3, 3), ">c8", {"padding_mode": "constant", "fill": 1j}),
     "integers": ((64, 64), (1, 2), "u8", {"dtype": "i8"}),
     "huge": ((70_000, 70_000), (3, 3), "?", {"padding_mode": "circular", "dtype": "f2"}),
@@ -35,7 +36,7 @@ CASES = {
     "gelu_f64": ((64, 64), (1, 1), "f8", {"activation": "gelu"}),
 }  # fmt: skip
 COPY = copy.copy(4, 1, threads=copy.THREADS)
-USES_FLOAT64 = {"dense_f64", "large", "integers", "gelu_f64"}
+USES_FLOAT64 = {"dense_f64", "large", "large_f64", "integers", "gelu_f64"}
 
 
 def check_compiles(kernel, capability, uses_float64):
@@ -61,7 +62,7 @@ def test_convolution(fake, monkeypatch, name, capability):
     fe.Conv2d(np.ones(weight, "f4"), 1.0, device="cuda", **options).plan(x, dtype)
     convolve, *structured, pack = driver.gpu(0)._functions
     check_compiles(convolve, capability, name in USES_FLOAT64)
-    assert len(structured) == 2 * (name in ("depthwise", "photo", "large"))
+    assert len(structured) == 2 * (name in ("depthwise", "photo", "large", "large_f64"))
     for kernel in structured:
         check_compiles(kernel, capability, name in USES_FLOAT64)
     if name in ("complex", "large"):
