@@ -21,6 +21,7 @@ from .terms import Kernel, Term, Window
 
 Pass = Callable[[Any, Any], Any]  # of x and out
 _LEAST_COLUMNS = 16  # to fill a vector
+_PAGE_BYTES = 4096
 
 
 class Settings(NamedTuple):
@@ -56,8 +57,8 @@ def _joined(axes: Sequence[int], x: Any, out: Any) -> list[_Axis]:
     return joined
 
 
-def _may_stand_upright(line: Any) -> bool:
-    """Whether the engine sums these weights in the same order down a column as along a row."""
+def _is_one_chain(line: Any) -> bool:
+    """Whether the engine sums these weights one by one, and so alike as a row or as a column."""
     is_box = len(line) >= LEAST_AREA and (line == line[0]).all()
     return len(line) <= SMALL_AREA and not is_box
 
@@ -72,8 +73,12 @@ def _arranged(kernel: Kernel, x: Any, out: Any) -> list[_Axis]:
         return [_Axis(), *space]
     *leading, closest = leading
     if abs(x.strides[closest.parts[-1]]) >= abs(x.strides[kernel.axes[0]]):
+        # Rows that lie whole pages apart share their cache sets, so no tile should span several.
+        is_paged = x.strides[closest.parts[-1]] % _PAGE_BYTES == 0
+        if is_paged and not leading and _is_one_chain(kernel.weights):
+            return [closest, _Axis(), _Axis(), *space]
         return [*leading, closest, *space]
-    if closest.size(x) >= _LEAST_COLUMNS and _may_stand_upright(kernel.weights):
+    if closest.size(x) >= _LEAST_COLUMNS and _is_one_chain(kernel.weights):
         return [*leading, *space, closest]
     *leading, rows = leading or [_Axis()]
     return [*leading, closest, rows, *space]  # `closest` is a pixel's channels

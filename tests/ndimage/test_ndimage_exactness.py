@@ -37,7 +37,7 @@ def test_shifts_crops_and_layouts(name, x):
 @pytest.mark.parametrize("taps", [5, 31, 300, 401])
 @pytest.mark.parametrize("scale", [1, 1e-41])
 def test_a_line_sums_alike_along_any_axis(taps, scale, rng):
-    x = (rng.standard_normal((50, 40)) * scale).astype(np.float32)
+    x = (rng.standard_normal((1024, 20)) * scale).astype(np.float32)
     for weights in (rng.random(taps), np.full(taps, 1 / taps)):
         y = ndimage.correlate1d(x, weights, 0)
         assert_same(ndimage.correlate1d(x.T.copy(), weights, 1).T, y)
