@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..problem.options import ModeLike, one_of, parse_options
 from . import modules
-from .operators.window import two
-from .rules import CIRCULAR, Rules
+from .operators.window import RANKS, each
+from .rules import CIRCULAR, Rules, in_one_form
 from .runtime.methods import ruled
 from .runtime.names import PADDING, WINDOW, matches
 
@@ -36,7 +36,7 @@ def convert(
     """A copy of `model` whose convolutions and pools run on fastequi. Its `state_dict` is the same.
 
     Args:
-        padding_mode: the mode for all padding; None keeps each layer's own.
+        padding_mode: the mode for all padding, or one for each axis; None keeps each layer's own.
         downsample: "polyphase" puts each stride on the grid of largest norm, so that a circular
             shift of the input only shifts the feature maps. It implies circular padding. "blur"
             low-pass filters before each stride, so the model needs fine-tuning.
@@ -47,9 +47,7 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    modes = None if padding_mode is None else parse_options(padding_mode=padding_mode).modes
-    if modes:
-        modes = two(["zeros" if mode == "constant" else mode for mode in modes])
+    modes = None if padding_mode is None else _modes(padding_mode)
     if downsample is not None:
         one_of("downsample", downsample, ("polyphase", "blur"))
     if downsample == "polyphase":
@@ -73,6 +71,14 @@ def convert(
     for _, module in _layers(converted):
         _rebind(module)
     return converted
+
+
+def _modes(padding_mode: ModeLike) -> tuple[str, ...]:
+    is_listed = isinstance(padding_mode, tuple | list) and len(padding_mode) in RANKS
+    modes = parse_options(
+        padding_mode=padding_mode, rank=len(padding_mode) if is_listed else 2
+    ).modes
+    return in_one_form(["zeros" if mode == "constant" else mode for mode in modes])
 
 
 class _CopyingResults(TorchFunctionMode):
@@ -108,7 +114,7 @@ def _check(module: Any, rules: Rules, scanned: set[Any]) -> None:
         return
     if isinstance(module, nn.MaxPool2d) and module.return_indices:
         raise rules.refusal("it returns indices")
-    is_strided = two(getattr(module, "stride", None)) != (1, 1)
+    is_strided = each(getattr(module, "stride", None), 2) != (1, 1)
     if rules.downsample and isinstance(module, _RESAMPLERS) and is_strided:
         raise rules.refusal(f"no rule covers the stride of {type(module).__name__}")
     if isinstance(module, torch.fx.GraphModule) and rules.is_whole:

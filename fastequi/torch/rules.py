@@ -1,17 +1,26 @@
 """What `convert` was asked for, and so what a model may not do."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 CIRCULAR = "circular", "circular"
-_NO_RULE = "and no rule covers it. Rewrite it with 2-D layers, or convert only the parts around it"
+_NO_RULE = (
+    "and no rule covers it. Rewrite it with layers of the data's own rank, or convert only the "
+    "parts around it"
+)
+
+
+def in_one_form(modes: Sequence[str]) -> tuple[str, ...]:
+    """A mode that all axes share is kept as a pair, and serves every rank."""
+    return (modes[0],) * 2 if len(set(modes)) == 1 else tuple(modes)
 
 
 @dataclasses.dataclass
 class Rules:
     """A converted module stores these fields in a dict, and older pickles hold the class."""
 
-    modes: tuple[str, ...] | None = None  # None keeps each layer's own
+    modes: tuple[str, ...] | None = None  # `in_one_form`; None keeps each layer's own
     downsample: str | None = None
     name: str = ""  # of the layer, in its model
     model: str = ""  # the name of the model's class
@@ -20,7 +29,14 @@ class Rules:
     @property
     def padding_mode(self) -> Any:
         """The modes as a user writes them."""
-        return self.modes[0] if self.modes and self.modes[0] == self.modes[1] else self.modes
+        return self.modes[0] if self.modes and len(set(self.modes)) == 1 else self.modes
+
+    def modes_for(self, rank: int) -> tuple[str, ...] | None:
+        """None also if they name another number of axes."""
+        modes = self.modes
+        if modes is None or len(modes) == rank:
+            return modes
+        return modes[:1] * rank if len(set(modes)) == 1 else None
 
     @property
     def is_polyphase(self) -> bool:

@@ -1,13 +1,13 @@
 """However a converted model is run, the result is right or refused."""
 
 import contextlib
-import io
 
 import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 torch = pytest.importorskip("torch")
+from exporters import EXPORTERS  # noqa: E402
 from model_parts import CHECKPOINTS, COVERED, PARTS, UNCOVERED, Model, on_torus  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
@@ -133,33 +133,6 @@ def with_a_graph_break(part):
     return broken
 
 
-def _onnx(dynamo):
-    def export(model, x):
-        onnxruntime = pytest.importorskip("onnxruntime")
-        pytest.importorskip("onnxscript")
-        if dynamo:
-            proto = torch.onnx.export(model, (x,), dynamo=True, verbose=False).model_proto
-            file = io.BytesIO(proto.SerializeToString())
-        else:
-            axes = {"input_names": ["x"], "dynamic_axes": {"x": [2, 3]}}
-            torch.onnx.export(model, (x,), file := io.BytesIO(), dynamo=False, **axes)
-        session = onnxruntime.InferenceSession(file.getvalue())
-        return lambda x: torch.from_numpy(
-            session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]
-        )
-
-    return export
-
-
-EXPORTERS = {
-    "export": lambda model, x: torch.export.export(model, (x,)).module(),
-    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-    "compile": lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
-    "trace": lambda model, x: torch.jit.trace(model, x),
-    "fx": lambda model, x: torch.fx.symbolic_trace(model),
-    "onnx": _onnx(dynamo=True),
-    "traced onnx": _onnx(dynamo=False),
-}
 # One of PyTorch's exporters fails on each of these, converted or not.
 NOT_EXPORTED = {"antialias", "attention", "spectrum", "pad a kernel", "numpy's axes"}
 
@@ -187,5 +160,5 @@ def test_exporters(exporter, names, option):
 def test_exporters_refuse_what_a_call_refuses(exporter):
     _, converted, x = build(["conv1d"], "circular", dtype=torch.float32)
     torch.compiler.reset()
-    with pytest.raises(Exception, match=r"conv1d pads|rules\.pads"):
+    with pytest.raises(Exception, match=r"another rank pads|rules\.pads"):
         EXPORTERS[exporter](converted.eval(), x)(x)

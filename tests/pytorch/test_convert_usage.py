@@ -211,29 +211,10 @@ def test_photos_with_their_channels_last(x):
     assert_equivariant(lambda x: polyphase(model)(x.movedim(1, 3)), x)
 
 
-@pytest.mark.parametrize(
-    ("layer", "shape"),
-    [
-        (nn.Conv1d(2, 2, 3, padding=1), (1, 2, 8)),
-        (nn.Conv1d(2, 2, 3, padding="same"), (2, 8)),
-        (nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"), (1, 2, 8)),
-        (nn.Conv3d(2, 2, (3, 1, 1), padding=(1, 0, 0)), (1, 2, 8, 8, 8)),
-        (nn.ConvTranspose1d(2, 2, 3, padding=1), (1, 2, 8)),
-        (nn.AvgPool1d(3, 1, 1), (1, 2, 8)),
-        (nn.ZeroPad3d(1), (1, 2, 8, 8, 8)),
-        (nn.Upsample(scale_factor=2, mode="linear"), (1, 2, 8)),
-        (nn.UpsamplingBilinear2d(scale_factor=2), (1, 2, 8, 8)),
-    ],
-    ids=str,
-)
-def test_other_ranks_that_pad_are_refused(layer, shape):
+def test_interpolation_that_cannot_wrap_is_refused():
+    model = nn.Sequential(nn.ReLU(), nn.UpsamplingBilinear2d(scale_factor=2))
     with pytest.raises(ValueError, match="layer '1' cannot take padding_mode='circular'"):
-        convert(nn.Sequential(nn.ReLU(), layer), "circular")(torch.ones(shape))
-
-
-def test_a_signal_that_is_already_circular_passes():
-    layer, x = nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular"), torch.randn(1, 2, 8)
-    assert torch.equal(convert(layer, "circular")(x), layer(x))
+        convert(model, "circular")(torch.ones(1, 2, 8, 8))
 
 
 def test_an_input_is_followed_once_it_has_a_batch_axis():

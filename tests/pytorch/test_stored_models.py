@@ -12,8 +12,6 @@ import stored_models  # noqa: E402
 
 import fastequi.torch  # noqa: E402
 
-FILES = sorted((TESTS / "data").glob("torch-*.pt"))
-
 
 def saved(thing):
     torch.save(thing, file := io.BytesIO())
@@ -21,20 +19,21 @@ def saved(thing):
     return file
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_stored_models_and_state_dicts_open(path):
-    x, entries = torch.load(path, weights_only=False)
-    fresh = stored_models.models()
+@pytest.mark.parametrize("file", stored_models.FILES)
+def test_stored_models_and_state_dicts_open(file):
+    x, entries = torch.load(TESTS / "data" / file, weights_only=False)
+    fresh = stored_models.FILES[file]()
     assert entries.keys() == fresh.keys()
     for name, (model, state, expected) in entries.items():
         fresh[name].load_state_dict(state)
         assert repr(model) == repr(fresh[name])
         for twin in (model, fresh[name], torch.load(saved(model), weights_only=False)):
-            torch.testing.assert_close(twin(x), expected, msg=name)
+            torch.testing.assert_close(twin(stored_models.input_for(name, x)), expected, msg=name)
 
 
 def test_a_pickle_holds_only_public_names():
-    data = zipfile.ZipFile(saved(stored_models.models())).read("archive/data.pkl")
+    models = [make() for make in stored_models.FILES.values()]
+    data = zipfile.ZipFile(saved(models)).read("archive/data.pkl")
     names = {name for code, name, _ in pickletools.genops(data) if code.name == "GLOBAL"}
     ours = {name for name in names if "fastequi" in name}
     assert ours and ours <= {f"fastequi.torch {name}" for name in fastequi.torch.__all__}

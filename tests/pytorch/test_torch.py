@@ -199,7 +199,7 @@ def test_half_input_keeps_float32_weights():
     [
         (lambda x: ft.conv2d(x.numpy(), x), TypeError, "x must be a tensor"),
         (lambda x: ft.conv2d(x, x[0]), ValueError, "weight must have shape"),
-        (lambda x: ft.conv2d(x[None], x), ValueError, "x must have shape"),
+        (lambda x: ft.conv2d(x[0, 0, 0], x), ValueError, "x must have shape"),
         (lambda x: ft.conv2d(x, x[:, :1]), ValueError, "has 2 channels"),
         (lambda x: ft.conv2d(x, x.to("meta")), ValueError, "meta device"),
         (lambda x: ft.conv2d(x, x, stride=0), ValueError, "stride"),

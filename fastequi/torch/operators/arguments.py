@@ -8,12 +8,12 @@ from torch import Tensor
 from ...api.recall import remembered
 from ...problem import dtypes
 from ...problem.gradients import transposed_size
-from ...problem.options import pair
+from ...problem.options import sizes as parse_sizes
 from ..internals import constant, is_exported_to_onnx, is_recorded, is_traced, sizes
 from . import convolutions
 from .window import WindowParams
 
-_pair = constant(lambda *arguments: pair(*arguments))
+_parse_sizes = constant(lambda *arguments: parse_sizes(*arguments))
 
 
 @constant
@@ -47,11 +47,16 @@ def per_channel(bias: Tensor | None, channels: int) -> Tensor | None:
 def _transposed_sizes(
     given: Any, kernel: Any, window: WindowParams, output_padding: Any, wanted: Any
 ) -> tuple[Any, list[int]]:
-    """The result's size, and the rows and columns that y lacks for it."""
-    least = [(given[a] - 1) * window.stride[a] + window.excess(kernel, a) for a in (0, 1)]
-    extra = _pair("output_padding", output_padding, 0)
+    """The result's size, and the cells that y lacks for it along each axis."""
+    rank = window.rank
+    least = [(given[a] - 1) * window.stride[a] + window.excess(kernel, a) for a in range(rank)]
+    extra = _parse_sizes("output_padding", output_padding, rank, 0)
     if wanted is not None and not isinstance(wanted, tuple | list):
-        wanted = wanted, wanted
+        wanted = (wanted,) * rank
+    if wanted is not None and len(wanted) != rank:
+        raise ValueError(
+            f"output_size must be the result's whole shape or its last {rank} sizes, got {wanted}"
+        )
     size = transposed_size(least, window.stride, window.dilation, extra, wanted)
     return size, [n - have for n, have in zip(window.outputs(size, kernel), given, strict=True)]
 
@@ -72,10 +77,12 @@ def convolve_transposed(
     find = _transposed_sizes if is_recorded() else _recall_sizes
     size, missing = find(given, tuple(kernel), window, output_padding, output_size)
     # With more output padding than stride, y stands for a larger one that ends in zeros.
-    if missing[0] or missing[1]:
-        y = torch.constant_pad_nd(y, (0, missing[1], 0, missing[0]))
+    if any(missing):
+        y = torch.constant_pad_nd(y, [width for cells in missing[::-1] for width in (0, cells)])
     bias = per_channel(bias, outputs * window.groups)
     if is_traced() and not is_exported_to_onnx():
-        extra = [size[axis] - sizes(y)[2 + axis] * window.stride[axis] for axis in (0, 1)]
-        return convolutions.traced_transpose(y, weight, bias, extra, *window)
-    return convolutions.conv_transpose2d(y, weight, bias, size, *window)
+        extra = [n - m * step for n, m, step in zip(size, sizes(y)[2:], window.stride, strict=True)]
+        return convolutions.TRACED_TRANSPOSE[window.rank](
+            y, weight, bias, extra, *window.arguments()
+        )
+    return convolutions.conv_transpose(y, weight, bias, size, window)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...cpu.engine import threads
+from ...interop.pytorch import CHANNELS_LAST, has_channels_last
 from .. import internals
 from ..internals import is_recorded, is_transformed
 
@@ -16,8 +17,8 @@ _LIBRARY = torch.library.Library("fastequi", "DEF")
 
 def empty_as(model: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
     """A result in the memory format that fastequi gives it."""
-    is_last = not model.is_contiguous() and model.is_contiguous(memory_format=torch.channels_last)
-    form = torch.channels_last if is_last and len(shape) == 4 else torch.contiguous_format
+    is_last = has_channels_last(model) and len(shape) in CHANNELS_LAST
+    form = CHANNELS_LAST[len(shape)] if is_last else torch.contiguous_format
     return torch.empty(shape, dtype=dtype or model.dtype, device=model.device, memory_format=form)
 
 

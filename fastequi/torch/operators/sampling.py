@@ -9,7 +9,7 @@ import fastequi
 
 from . import portable
 from .registry import Operator, empty_as, operator
-from .window import WindowParams
+from .window import padding_only
 
 
 class _MaxPool2d:
@@ -28,9 +28,8 @@ class _MaxPool2d:
         )
 
     def fake(self, x: Tensor, kernel: Any, stride: Any, padding: Any, *modes: str) -> Tensor:
-        return empty_as(
-            x, (*x.shape[:2], *WindowParams(stride, padding).outputs(x.shape[2:], kernel))
-        )
+        window = padding_only(padding, modes)._replace(stride=stride)
+        return empty_as(x, (*x.shape[:2], *window.outputs(x.shape[2:], kernel)))
 
 
 class _GlobalPool:

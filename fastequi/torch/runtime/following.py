@@ -18,7 +18,7 @@ from torch import Tensor
 from ..internals import constant, sizes
 from ..rules import Rules
 from .cells import LOOSE, MAP, SPECTRUM, Cells
-from .names import CONTRACTION, INTERPOLATION, PADDING, UPSAMPLER, WINDOW, matches
+from .names import CONTRACTION, INTERPOLATION, PADDING, RECURRENCE, UPSAMPLER, WINDOW, matches
 
 _INTEGERS = int, np.integer, torch.SymInt
 _CROPS = {"indexing", "narrow", "split", "split_with_sizes", "tensor_split", "chunk"}
@@ -50,13 +50,18 @@ class OpCall(NamedTuple):
 
 
 def located(extents: Sequence[int], shape: Sequence[int], near: Sequence[int]) -> Any:
-    """Two axes of `shape` with a map's extents: those at `near`, else the last such neighbours."""
-    rank, order = len(shape), 1 if near[0] < near[1] else -1
-    neighbours = [(axis, axis + 1)[::order] for axis in reversed(range(rank - 1))]
+    """Axes of `shape` with a map's extents: those at `near`, else the last such neighbours."""
+    rank, count, order = len(shape), len(near), 1 if near[0] <= near[-1] else -1
+    starts = reversed(range(rank - count + 1))
+    neighbours = [tuple(range(axis, axis + count))[::order] for axis in starts]
     for axes in (tuple(near), *neighbours):
         if min(axes) >= 0 and max(axes) < rank and [shape[a] for a in axes] == list(extents):
             return axes
     return None
+
+
+def _any_less(first: Sequence[int], second: Sequence[int]) -> bool:
+    return any([a < b for a, b in zip(first, second, strict=True)])
 
 
 def _with_new_extents(call: OpCall, axes: Sequence[int]) -> Cells:
@@ -66,9 +71,9 @@ def _with_new_extents(call: OpCall, axes: Sequence[int]) -> Cells:
     if old == new or cells.form != MAP:
         return cells
     rules.resizes(call.name)
-    if (new[0] < old[0] or new[1] < old[1]) and call.name not in _CROPS:
+    if _any_less(new, old) and call.name not in _CROPS:
         rules.strides(call.name)
-    if (new[0] > old[0] or new[1] > old[1]) and not matches(call.name, UPSAMPLER):
+    if _any_less(old, new) and not matches(call.name, UPSAMPLER):
         rules.pads(call.name)
     return cells.resized(call.after)
 
@@ -76,6 +81,11 @@ def _with_new_extents(call: OpCall, axes: Sequence[int]) -> Cells:
 def _any_other(call: OpCall) -> Cells:
     cells, before, after = call.cells, call.before, call.after
     gained, extents = len(after) - len(before), cells.extents(before)
+    is_signal = cells.form == MAP and len(extents) == 1
+    if is_signal and (matches(call.name, CONTRACTION) or matches(call.name, RECURRENCE)):
+        # These take its cells for tokens, as they do an image's flattened ones.
+        is_kept = gained == 0 and cells.extents(after) == extents
+        cells = cells if is_kept else cells.loose(cells.axes)
     if cells.form == MAP and gained == 0:
         return _with_new_extents(call, cells.axes)
     if cells.form == MAP:
@@ -137,10 +147,10 @@ def _covering(before: Sequence[int], axis: int, after: Sequence[int]) -> list[in
 def _map_after_reshape(cells: Any, spread: list[list[int]], before: Any, after: Any) -> Any:
     """The axes of its rows and columns, if the result is a map again."""
     split = [covering for covering in spread if len(covering) > 1]
-    if cells.form == LOOSE and split:
-        return located(cells.size, after, split[-1][-2:])
+    if cells.form == LOOSE and split and len(split[-1]) >= len(cells.size):
+        return located(cells.size, after, split[-1][-len(cells.size) :])
     if cells.form == MAP and all([len(covering) == 1 for covering in spread]):
-        return located(cells.size, after, [spread[0][0], spread[1][0]])
+        return located(cells.size, after, [covering[0] for covering in spread])
     if cells.form == MAP and 1 in cells.size:  # an axis of one cell covers nothing
         return located(cells.size, after, [a + len(after) - len(before) for a in cells.axes])
     return None
@@ -163,7 +173,7 @@ def _reshape(call: OpCall) -> Cells:
             )
         return cells._replace(form=MAP, axes=found)
     # Flattened cells may share an axis with other things, but not be cut up.
-    whole = [axis for axis in axes if after[axis] % (cells.size[0] * cells.size[1]) == 0]
+    whole = [axis for axis in axes if after[axis] % math.prod(cells.size) == 0]
     if (cells.form == MAP or not whole) and any([len(covering) > 1 for covering in spread]):
         call.rules.strides(call.name)
     return cells.loose(whole or axes)
@@ -216,7 +226,7 @@ def _indexing(call: OpCall) -> Cells:
     if result.form != MAP:
         return result
     new = result.extents(call.after)
-    if rules.is_polyphase and cells.size and new[0] >= cells.size[0] and new[1] >= cells.size[1]:
+    if rules.is_polyphase and cells.size and not _any_less(new, cells.size):
         return result  # only a margin was cut, and what is left still wraps round
     return _with_new_extents(call, axes)
 
@@ -271,10 +281,11 @@ def _sliding(call: OpCall) -> Cells:
 def _fourier(call: OpCall) -> Cells:
     cells = call.cells
     if call.name.startswith("fft_i") and cells.form == SPECTRUM and cells.size:
-        axes = located(cells.size, call.after, (len(call.after) - 2, len(call.after) - 1))
+        ndim = len(call.after)
+        axes = located(cells.size, call.after, range(ndim - len(cells.size), ndim))
         if axes:
             return cells._replace(form=MAP, axes=axes)
-        if call.name.endswith(("2", "n")):  # the last axis to come back, and at another size
+        if call.name.endswith(("2", "n")) or len(cells.size) == 1:  # all back, at another size
             call.rules.strides(call.name)
     elif cells.form == MAP and any([call.after[a] > call.before[a] for a in cells.axes]):
         call.rules.pads(call.name, "zeros")

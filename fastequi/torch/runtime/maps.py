@@ -71,6 +71,7 @@ class Maps:
         self.known: Any = {} if torch.compiler.is_dynamo_compiling() else _Known()
         self.earlier = earlier
         self._levels: list[tuple[int, Cells]] = []  # each grid so far, with its batch size
+        self._by_shape: dict[tuple[int, ...], Cells] = {}  # what 1-D and 3-D layers have taken
 
     def take(self, inputs: list[Tensor], is_whole: bool) -> None:
         """Each input is an image of its own, unless it comes with a grid."""
@@ -100,8 +101,10 @@ class Maps:
         self.known[x] = cells
         if is_level and cells.is_upright(4) and x.dim() == 4:
             samples = sizes(x)[0]
-            if not any([level.grid == cells.grid for level in self._alike(samples, cells.size)]):
-                self._levels.append((samples, cells))
+            for level in self._alike(samples, cells.size):
+                if level.grid == cells.grid:
+                    return
+            self._levels.append((samples, cells))
 
     def _alike(self, samples: int, size: Any) -> list[Cells]:
         return [cells for count, cells in self._levels if count == samples and cells.size == size]
@@ -129,17 +132,21 @@ class Maps:
             )
         return alike[-1].at((3, 2) if is_transposed else (2, 3)) if alike else None
 
+    def recalled(self, x: Tensor, cells: Cells | None, is_resumed: bool) -> Cells | None:
+        """A checkpoint's input may come back from storage, and must get the rule that it had."""
+        if torch.compiler.is_compiling():
+            return cells
+        if cells and not is_resumed:
+            self._by_shape[tuple(sizes(x))] = cells
+        return cells or (self._by_shape.get(tuple(sizes(x))) if is_resumed else None)
+
     def under_window(self, x: Tensor, rules: Rules) -> Cells | None:
         """The cells of what a 2-D window is about to slide over, which is most likely a map."""
         cells, rank = self.of(x, rules, must_know=True), x.dim()
-        size, axes = tuple(sizes(x)[-2:]), (rank - 2, rank - 1)
-        if cells and cells.form == PADDED_WEIGHT:
-            raise rules.refusal(
-                "it slides over a tensor that F.pad filled with a constant, since that tensor came "
-                "from no input and could have been a kernel. Use the layer's own padding"
-            )
         if cells and cells.is_upright(rank):
             return cells
+        check_is_data(cells, rules)
+        size, axes = tuple(sizes(x)[-2:]), (rank - 2, rank - 1)
         if math.prod(size) == 1:  # one value for each channel, which no shift changes
             return cells and cells.loose()
         grid = PhaseGrid(Image())
@@ -152,6 +159,14 @@ class Maps:
         elif cells and cells.size and cells.axes and rules.is_polyphase:
             return cells
         return Cells(MAP, axes, grid, size)
+
+
+def check_is_data(cells: Cells | None, rules: Rules) -> None:
+    if cells and cells.form == PADDED_WEIGHT:
+        raise rules.refusal(
+            "it slides over a tensor that F.pad filled with a constant, since that tensor came "
+            "from no input and could have been a kernel. Use the layer's own padding"
+        )
 
 
 def _copied_image(cells: Cells, given: list[Any], copies: list[tuple[Image, Image]]) -> Image:

@@ -18,6 +18,7 @@ CONTRACTION = (
     "matmul|bmm|baddbmm|einsum|tensordot|linear|scaled_dot_product_attention|"
     "multi_head_attention_forward"
 )
+RECURRENCE = "lstm|gru|rnn_tanh|rnn_relu"
 
 _QUESTIONS = {"dim", "size", "stride", "numel", "len", "backward", "grad", "set"}
 _VIEWS = {"T", "H", "mT", "mH", "data", "real", "imag"}  # the attributes that are tensors

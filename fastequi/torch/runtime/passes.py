@@ -23,19 +23,14 @@ from ..rules import Rules
 from . import following, symbolic
 from .cells import LOOSE, MAP, PADDED_WEIGHT, SPECTRUM, Cells
 from .grids import Image, PhaseGrid
-from .layers import PLAIN, LayerCall
-from .maps import HANDED_ON, Maps, found_in, guess
+from .layers import PLAIN, RANKED, LayerCall, method_and_rank
+from .maps import HANDED_ON, Maps, check_is_data, found_in, guess
 from .names import CONTRACTION, PADDING, WINDOW, matches, name_of
 from .recomputation import Resume, Watcher
 
 _RULES = {
-    functional.conv2d: "conv2d",
-    functional.conv_transpose2d: "conv_transpose2d",
-    functional.max_pool2d: "max_pool2d",
-    torch.max_pool2d: "max_pool2d",
-    functional.avg_pool2d: "avg_pool2d",
-    functional.adaptive_avg_pool2d: "adaptive_avg_pool2d",
-    functional.adaptive_max_pool2d: "adaptive_max_pool2d",
+    **{getattr(functional, name): name for name in RANKED},
+    **{getattr(torch, name): name for name in RANKED if name.startswith("max_pool")},
     functional.unfold: "unfold",
     functional.pad: "pad",
     internals.c_pad: "pad",
@@ -47,7 +42,7 @@ _RULES = {
     Tensor.__getitem__: "getitem",
     operator.getitem: "getitem",
 }
-_GLOBAL = "adaptive_avg_pool2d", "adaptive_max_pool2d", "mean"  # their rules only fix the rounding
+_GLOBAL = "adaptive_avg_pool", "adaptive_max_pool", "mean"  # their rules only fix the rounding
 _TAKE_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 internals.show_modes_everything()
 
@@ -98,26 +93,57 @@ class ModelPass(TorchFunctionMode):
             return func(*args, **kwargs)
         self.watch()
         if func is call_layer:
-            return self._apply_rule(*args)
+            return self._apply_rule(*method_and_rank(*args[:2]), *args[1:])
         x = args[0] if args else kwargs.get("input")
         rule = _RULES.get(func)
-        ranks = (4,) if rule == "interpolate" else (3, 4)
-        if rule and isinstance(x, Tensor) and x.dim() in ranks:
+        if rule and isinstance(x, Tensor):
             keywords = {key: value for key, value in kwargs.items() if key != "input"}
-            result = self._apply_rule(rule, x, *args[1:], **keywords)
-            if result is not NotImplemented:
-                return result
+            rule, rank = RANKED.get(rule) or (rule, self._rank(rule, x, args[1:], keywords))
+            if rank and x.dim() - rank in (1, 2):
+                result = self._apply_rule(rule, rank, x, *args[1:], **keywords)
+                if result is not NotImplemented:
+                    return result
         return self._follow(func, name, args, kwargs)
 
     def _cells_of(self, x: Tensor) -> Cells | None:
         return self.maps.of(x, self.rules, must_know=self.is_resumed)
 
-    def _apply_rule(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if name == "pad" and not _pads_a_map(x, self._cells_of(x), *args, **kwargs):
-            return NotImplemented
-        is_window = name not in (*_GLOBAL, "getitem") and x.dim() in (3, 4)
-        cells = self.maps.under_window(x, self.rules) if is_window else self._cells_of(x)
-        layer = LayerCall(self.rules, cells)
+    def _rank(self, name: str, x: Tensor, args: Any, kwargs: Any) -> int:
+        """Of the rule for an operation whose name does not say, or 0 if it has none."""
+        if name in ("getitem", "unfold") or (x.dim() == 4 and name != "pad"):
+            return 2
+        cells = self._cells_of(x)
+        if name == "pad":
+            cells = self.maps.recalled(x, cells, self.is_resumed) if x.dim() != 4 else cells
+            rank = _padded_rank(x, cells, *args, **kwargs)
+        elif name == "mean":
+            rank = x.dim() - 2 if cells and cells.is_upright(x.dim(), x.dim() - 2) else 0
+        else:
+            cells = self.maps.recalled(x, cells, self.is_resumed)
+            rank = x.dim() - 2 if cells and cells.axes else 0
+        return rank if rank == 2 or (rank in (1, 3) and not self.rules.is_polyphase) else 0
+
+    def _under_window(self, name: str, rank: int, x: Tensor) -> Cells | None:
+        if rank == 2:
+            return self.maps.under_window(x, self.rules)
+        cells = self.maps.recalled(x, self._cells_of(x), self.is_resumed)
+        check_is_data(cells, self.rules)
+        if cells and cells.is_input and x.dim() == 4 and name in ("conv", "conv_transpose", "pad"):
+            return cells._replace(form=LOOSE, axes=(1, 2, 3), size=None)  # so it is one volume
+        if cells is None:  # a signal or a volume that the model keeps
+            axes = () if isinstance(x, nn.Parameter) else range(x.dim() - rank, x.dim())
+            return Cells(LOOSE, tuple(axes), PhaseGrid(Image()))
+        is_volume = x.dim() == 4 and name in ("conv", "conv_transpose")
+        if (
+            is_volume and cells.is_upright(4) and self.rules.modes
+        ):  # F.pad may have left out an axis
+            raise self.rules.refusal("it takes images for one volume; give x a batch axis")
+        return cells
+
+    def _apply_rule(self, name: str, rank: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_window = name not in (*_GLOBAL, "getitem") and x.dim() - rank in (1, 2)
+        cells = self._under_window(name, rank, x) if is_window else self._cells_of(x)
+        layer = LayerCall(self.rules, cells, rank)
         result = layer.run(name, x, *args, **kwargs)
         if result is not NotImplemented:
             if layer.cells:
@@ -204,12 +230,20 @@ class ModelPass(TorchFunctionMode):
             self.maps.put(whole, cells)
 
 
-def _pads_a_map(x: Tensor, cells: Any, pad: Any, mode: str = "constant", value: Any = None) -> bool:
-    if x.dim() == 3 and len(pad) != 4:  # a batch of signals
-        return False
+def _padded_rank(x: Tensor, cells: Any, pad: Any, mode: str = "constant", value: Any = None) -> int:
+    """The rank of the map that `F.pad` is given, or 0 if it is none."""
+    ndim = x.dim()
+    if cells and ndim == 4 and len(pad) == 6 and mode != "constant" and cells.is_input:
+        return 3  # these modes pad no channels
+    if cells and cells.size:
+        rank = len(cells.size)
+        is_signal = rank == 1 and ndim - 1 in cells.axes  # which nothing can have flattened
+        return rank if is_signal or cells.is_upright(ndim, rank) else 0
+    rank = 3 if ndim > 4 else 2 if ndim == 4 or (ndim == 3 and len(pad) == 4) else 1
     if cells is None:
-        return mode != "constant"  # only a constant could pad a kernel
-    return cells.is_upright(x.dim()) or (cells.form == LOOSE and cells.size is None)
+        return rank if mode != "constant" else 0  # only a constant could pad a kernel
+    has_cells = rank == 2 or all([axis in cells.axes for axis in range(ndim - rank, ndim)])
+    return rank if cells.form == LOOSE and has_cells else 0
 
 
 def _precedence(x: Tensor, cells: Cells) -> tuple[Any, ...]:
@@ -231,7 +265,7 @@ def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
 
 
 def current() -> ModelPass | None:
-    for depth in reversed(range(internals.function_mode_count())):
+    for depth in range(internals.function_mode_count() - 1, -1, -1):
         mode = internals.function_mode_at(depth)
         if isinstance(mode, ModelPass):
             return mode if mode.is_awake() else None
@@ -244,13 +278,15 @@ def call_layer(name: str, x: Any, *arguments: Any) -> Any:
         return symbolic.record(x, call_layer, name, x, *arguments)
     if internals.function_mode_count() and current():
         return handle_torch_function(call_layer, (x,), name, x, *arguments)
-    return PLAIN.run(name, x, *arguments)
+    method, rank = method_and_rank(name, x)
+    return PLAIN[rank].run(method, x, *arguments)
 
 
 def call_layer_under(rules: Rules, name: str, x: Any, *arguments: Any) -> Any:
     if rules.downsample or isinstance(x, Proxy) or current():
         return under(rules, lambda x: call_layer(name, x, *arguments), (x,), {}, is_forward=True)
-    return LayerCall(rules).run(name, x, *arguments)  # a padding mode alone needs no pass
+    method, rank = method_and_rank(name, x)
+    return LayerCall(rules, None, rank).run(method, x, *arguments)  # a mode alone needs no pass
 
 
 def _begin(inputs: Any) -> ModelPass:
