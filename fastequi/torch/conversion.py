@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from ..problem.options import ModeLike, one_of, parse_options
+from ..problem.options import ModeLike, convolution_options, one_of
 from . import modules
 from .operators.window import RANKS, each
 from .rules import CIRCULAR, Rules, in_one_form
@@ -75,9 +75,13 @@ def convert(
 
 def _modes(padding_mode: ModeLike) -> tuple[str, ...]:
     is_listed = isinstance(padding_mode, tuple | list) and len(padding_mode) in RANKS
-    modes = parse_options(
-        padding_mode=padding_mode, rank=len(padding_mode) if is_listed else 2
-    ).modes
+    rank = len(padding_mode) if is_listed else 2
+    modes = convolution_options(rank, padding_mode=padding_mode).modes
+    if any(isinstance(mode, tuple) for mode in modes):
+        raise ValueError(
+            f"convert takes one mode for both sides of an axis, got padding_mode={padding_mode!r}; "
+            "fastequi.torch's Conv1d, Conv2d and Conv3d take one for each side"
+        )
     return in_one_form(["zeros" if mode == "constant" else mode for mode in modes])
 
 

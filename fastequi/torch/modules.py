@@ -73,7 +73,8 @@ class _Convolution(_Layer):
     def fastequi_rules(self) -> Rules:
         """The layer's `padding_mode` has the last word, as in PyTorch."""
         rules = Rules(**self.fastequi_options)
-        if rules.modes_for(self.fastequi_rank) and self.padding_mode != rules.padding_mode:
+        is_set_again = rules.modes and self.padding_mode != rules.padding_mode
+        if is_set_again and rules.modes_for(self.fastequi_rank):
             rules.modes = _modes(self.fastequi_rank, self.padding_mode, self.fill)
         return rules
 

@@ -117,6 +117,8 @@ def test_a_mode_for_each_axis():
     )
     with pytest.raises(ValueError, match="pads as a 3-D layer; pass one mode"):
         convert(conv, modes[1:])(x)
+    with pytest.raises(ValueError, match="one mode for both sides"):
+        convert(conv, (modes[:2], "zeros", "zeros"))
     with pytest.raises(ValueError, match="pads as a 2-D layer; pass one mode"):
         convert(nn.Conv2d(4, 2, 3, padding=1), modes)(x[0])
 
@@ -159,7 +161,8 @@ def test_other_ways_to_pad_and_stride_are_refused(rank, function, options):
 @pytest.mark.parametrize(
     ("layers", "shape", "message"),
     [
-        ((nn.ZeroPad3d(1), nn.Conv3d(2, 2, 3)), (2, 4, 4, 4), "give x a batch axis"),
+        ((nn.ZeroPad3d(1), nn.Conv3d(2, 2, 3)), (2, 4, 4, 4), "give x a batch and"),
+        ((nn.ZeroPad3d(1), nn.MaxPool3d(3)), (2, 4, 4, 4), "give x a batch and"),
         ((nn.Conv3d(2, 2, 3), nn.Flatten(2), nn.AvgPool1d(3, 1, 1)), (1, 2, 4, 4, 4), "1-D window"),
         ((nn.MaxPool1d(3, 1, 1, return_indices=True),), (1, 2, 8), "max_pool1d_with_indices pads"),
     ],
@@ -196,7 +199,12 @@ def test_inputs_in_other_forms():
         conv=nn.Conv1d(4, 2, 3, padding=1),
     )
     grey = Does(lambda m, x: m.conv(x[:, None]), conv=nn.Conv3d(1, 2, 3, padding=1))
-    for model, x in ((tokens, torch.randint(9, (2, 7))), (grey, data(3)[:, 0])):
+    padded = Does(lambda m, x: m.conv(F.pad(x[:, None], (1,) * 6)), conv=nn.Conv3d(1, 2, 3))
+    for model, x in (
+        (padded, data(3)[:, 0]),
+        (tokens, torch.randint(9, (2, 7))),
+        (grey, data(3)[:, 0]),
+    ):
         assert_close(convert(model, "circular")(x), on_torus(model, x, x.dim() - 1))
 
 

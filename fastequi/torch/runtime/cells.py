@@ -19,6 +19,7 @@ class Cells(NamedTuple):
     size: tuple[int, ...] | None = None  # of the map, less the margin of an explicit padding
     margin: Pair = (0, 0)  # above and to the left of it
     is_input: bool = False  # until a window has slid over it
+    has_padded_channels: bool = False  # by F.pad on an input, which a volume's depth may have been
 
     def extents(self, shape: Sequence[int]) -> list[int]:
         return [shape[axis] for axis in self.axes]

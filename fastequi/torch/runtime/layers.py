@@ -263,7 +263,10 @@ class LayerCall(Resampler):
             y = functional.pad(y, [*[0] * 2 * rank, *others], mode, value)
         y = y.clone() if y is input else y  # F.pad always gives a new tensor
         if not (self.rules.is_polyphase and cells.size):
-            return self._resized(y)
+            y = self._resized(y)
+            if self.cells and cells.is_input and any(others):
+                self.cells = self.cells._replace(has_padded_channels=True)
+            return y
         if sizes(y)[2] < cells.size[0] or sizes(y)[3] < cells.size[1]:
             self.rules.resizes("pad")
         self.cells = cells._replace(margin=(cells.margin[0] + added[0], cells.margin[1] + added[2]))

@@ -128,16 +128,17 @@ class ModelPass(TorchFunctionMode):
             return self.maps.under_window(x, self.rules)
         cells = self.maps.recalled(x, self._cells_of(x), self.is_resumed)
         check_is_data(cells, self.rules)
-        if cells and cells.is_input and x.dim() == 4 and name in ("conv", "conv_transpose", "pad"):
-            return cells._replace(form=LOOSE, axes=(1, 2, 3), size=None)  # so it is one volume
+        if cells and cells.has_padded_channels and rank == 3:
+            raise self.rules.refusal(
+                "F.pad took its volume for a batch of images; give x a batch and a channel axis "
+                "before padding it"
+            )
+        is_one_volume = x.dim() == 4 and name in ("conv", "conv_transpose")
+        if cells and cells.is_input and (is_one_volume or (rank == 3 and name == "pad")):
+            return cells._replace(form=LOOSE, axes=tuple(range(x.dim() - 3, x.dim())), size=None)
         if cells is None:  # a signal or a volume that the model keeps
             axes = () if isinstance(x, nn.Parameter) else range(x.dim() - rank, x.dim())
             return Cells(LOOSE, tuple(axes), PhaseGrid(Image()))
-        is_volume = x.dim() == 4 and name in ("conv", "conv_transpose")
-        if (
-            is_volume and cells.is_upright(4) and self.rules.modes
-        ):  # F.pad may have left out an axis
-            raise self.rules.refusal("it takes images for one volume; give x a batch axis")
         return cells
 
     def _apply_rule(self, name: str, rank: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -233,8 +234,10 @@ class ModelPass(TorchFunctionMode):
 def _padded_rank(x: Tensor, cells: Any, pad: Any, mode: str = "constant", value: Any = None) -> int:
     """The rank of the map that `F.pad` is given, or 0 if it is none."""
     ndim = x.dim()
-    if cells and ndim == 4 and len(pad) == 6 and mode != "constant" and cells.is_input:
-        return 3  # these modes pad no channels
+    # Such an input was taken for a batch of images, but only a constant could pad their channels.
+    pads_a_volume = len(pad) == 6 and (mode != "constant" if ndim == 4 else any(pad[:4]))
+    if cells and cells.is_input and cells.form == MAP and ndim > 3 and pads_a_volume:
+        return 3
     if cells and cells.size:
         rank = len(cells.size)
         is_signal = rank == 1 and ndim - 1 in cells.axes  # which nothing can have flattened
