@@ -1,5 +1,6 @@
 """Fast convolution on Numba, translation equivariant to the last bit."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import reference
@@ -54,9 +55,11 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .checker.check import check_equivariance
-else:  # the checker loads on first use, which keeps `import fastequi` quick
+else:  # these load on first use, which keeps `import fastequi` quick
 
     def __getattr__(name: str) -> Any:
+        if name == "ndimage":
+            return importlib.import_module(".ndimage", __name__)
         if name != "check_equivariance":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from .checker.check import check_equivariance

@@ -70,7 +70,8 @@ def windows(step: Step, available: int) -> Iterator[jobs.Launch]:
     tap_loads = pace if is_paced or interleaved or columns.stride == 1 else lanes
     one_pass = Counts(unaligned_loads=problem.area * tap_loads)
     two_passes = Counts(
-        unaligned_loads=rows.taps * columns.stride + columns.taps * tap_loads, stores=columns.stride
+        unaligned_loads=rows.taps * columns.stride + columns.taps * tap_loads,
+        copied_vectors=columns.stride,
     )
     by_column = two_passes.cycles < one_pass.cycles
 
