@@ -48,7 +48,11 @@ def launch(
     for proposal in choice.proposals:
         proposal.compile()
     blocking, dtype = choice.best.blocking, problem.types.precision
-    block = blocking.block
+    whole, (down, across) = choice.best.whole, choice.best.phases
+    block = blocking.block._replace(
+        rows=min(blocking.block.rows * down, whole.rows),
+        columns=min(blocking.block.columns * across, whole.columns),
+    )
     sums = _sums(problem, Axes(block.images, block.groups * block.outputs, *block[3:]))
 
     halves, operands, end = [], [], LINE_BYTES
@@ -65,7 +69,8 @@ def launch(
 
     kinds = problem.structure.kinds if problem.structure and problem.structure.is_binding else b""
     details = Omitting(
-        grid=Grid(choice.best.whole, block),
+        grid=Grid(whole, block),
+        phases=down * across,
         values=halves[0],
         validity=halves[1],
         sums=sums.strides,
@@ -76,7 +81,7 @@ def launch(
     make = functools.partial(missing.totals, problem)
     key = "totals", dtype, problem.out.shape.channels
     totals = Operand(Prepared(key, tuple(each.buffer for each in weights), make))
-    both = blocking._replace(cycles=2 * blocking.cycles)
+    both = blocking._replace(tasks=blocking.tasks // (down * across), cycles=2 * blocking.cycles)
     notes = {"algorithm": f"{schedule.algorithm}, for the values and for their validity"}
     work = jobs.Work(omitting(dtype.itemsize), details, tables, both, end)
     return jobs.Launch(work, (x, *operands, totals, out), notes | choice.notes())

@@ -127,3 +127,27 @@ def test_the_adjoint_and_other_policies_are_refused():
         fe.Conv2d(np.ones((3, 3)), **OMIT).adjoint(np.ones((5, 5)))
     with pytest.raises(ValueError, match="'propagate', 'omit'"):
         fe.conv2d(np.ones((5, 5)), np.ones((3, 3)), nan_policy="raise")
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((21, 23), {"dilation": (2, 3)}),
+        ((21, 23), {"stride": (3, 2)}),
+        ((21, 23), {"dilation": (200, 4), "stride": (1, 6)}),
+        ((401, 1), {}),
+        ((1, 401), {"dilation": 2}),
+        ((3, 2, 21, 23), {}),
+    ],
+    ids=str,
+)
+def test_the_fft_takes_every_window(each_algorithm, rng, shape, options):
+    x, weight = holed(rng, (2, 2, 150, 170)), rng.random(shape)
+    options = {"padding_mode": "reflect", **options, **OMIT}
+    results = {name: layer(x) for name, layer in each_algorithm(x, weight, **options)}
+    assert "Fourier" in results
+    np.testing.assert_allclose(
+        y := results.popitem()[1], fe.reference.conv2d(x, weight, **options), 0, 1e-4
+    )
+    for other in results.values():
+        assert_same(other, y)

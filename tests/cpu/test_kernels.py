@@ -3,13 +3,10 @@
 test_instruction_sets.py runs this file again under AVX2.
 """
 
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 from summation_model import modelled_conv2d
-from support import assert_same, channels_first, in_layout, noise, whole_numbers
+from support import assert_same, channels_first, guarded, in_layout, noise, whole_numbers
 
 from fastequi import conv2d, reference
 from fastequi.cpu.engine import jobs
@@ -107,27 +104,11 @@ def test_routines_of_one_name_in_two_modules_stay_apart():
         assert out[0] == number
 
 
-def _guarded(values, side):
-    """A copy that touches a page which can be neither read nor written."""
-    if not hasattr(mmap, "PROT_READ"):
-        return values.copy()
-    page = mmap.PAGESIZE
-    room = values.nbytes + -values.nbytes % page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    for start in (0, page + room):
-        address = ctypes.c_void_p(memory.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    start = page + (room - values.nbytes) * (side == "end")
-    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
-    copy[...] = values
-    return copy
-
-
 def _check_between_guards(layers, x, weight, **options):
     expected = reference.conv2d(x, weight, 1, **options)
     for name, layer in layers(x, weight, 1, **options):
         for side in ("start", "end"):
-            out = layer(_guarded(x, side), _guarded(np.full_like(expected, 99), side))
+            out = layer(guarded(x, side), guarded(np.full_like(expected, 99), side))
             assert np.array_equal(out, expected), (name, x.shape, weight.shape, options)
 
 
@@ -194,5 +175,5 @@ def test_weights_and_activations_stay_inside_their_arrays(rng, side, layout, wei
     x, weight = in_layout(whole_numbers(rng, (3, 9, 11)), layout), whole_numbers(rng, weight_shape)
     bias, options = whole_numbers(rng, weight_shape[:1]), {"layout": layout, "activation": "relu"}
     expected = reference.conv2d(x, weight, bias, **options)
-    x, weight, bias, out = (_guarded(array, side) for array in (x, weight, bias, expected * 0))
+    x, weight, bias, out = (guarded(array, side) for array in (x, weight, bias, expected * 0))
     assert_same(conv2d(x, weight, bias, out=out, **options), expected)

@@ -77,6 +77,11 @@ class Fourier(Planner):
                     found[block] = Layout(problem, self.dtype, block, points)
         return found
 
+    @property
+    def phases(self) -> tuple[int, int]:
+        down, across = self.layouts[self.blocking.block].interleaving
+        return down.phases, across.phases
+
     def count_transforms(self, counts: Counts, layout: Layout, count: float, among: float) -> None:
         rows, columns = layout.points
         points = count * rows * columns / self.lanes

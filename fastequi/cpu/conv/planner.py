@@ -45,6 +45,11 @@ class Planner(ABC):
     def count(self, counts: Counts, block: Extent) -> int:
         """Add a block's work to `counts`, and return the bytes that it keeps at hand."""
 
+    @property
+    def phases(self) -> tuple[int, int]:
+        """Down and across: how many consecutive tasks have blocks that interlock."""
+        return 1, 1
+
     def reserved_bytes(self, block: Extent) -> int:
         return 0
 

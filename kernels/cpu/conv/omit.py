@@ -9,13 +9,14 @@ from ...rules.missing import rescaled
 from ..engine import target
 from ..engine.blocks import Grid, locate
 from ..engine.finish import finish
+from ..engine.interrupts import checkpoint
 from ..engine.launch import MEMO_BYTES, Task, task_routine
 from ..engine.memory import load, store
 from ..engine.records import call_routine, load_record, store_record
 
 
 class Half(NamedTuple):
-    """A convolution with the same blocks."""
+    """One of the two convolutions."""
 
     task: Routine
     details: Address
@@ -25,6 +26,7 @@ class Half(NamedTuple):
 
 class Omitting(NamedTuple):
     grid: Grid
+    phases: int  # each half's tasks for one block
     values: Half
     validity: Half
     sums: Axes
@@ -52,9 +54,11 @@ def omitting(task: Any, size: int) -> None:
             out = task.scratch + half.sums_at - offset(start, job.sums)  # so the block lands there
             store_record(task.scratch, (task.x, weights, out))
             scratch = task.scratch + half.scratch_at
-            call_routine(
-                half.task, Task(half.details, task.scratch, scratch, task.number, task.watch)
-            )
+            for number in loop(task.number * job.phases, (task.number + 1) * job.phases):
+                checkpoint(task.watch)
+                call_routine(
+                    half.task, Task(half.details, task.scratch, scratch, number, task.watch)
+                )
 
         values, validity = (task.scratch + half.sums_at for half in halves)
         planes = select(job.is_shared > 0, 1, shape.channels)
