@@ -44,7 +44,9 @@ def launch(
 ) -> jobs.Launch:
     """`packed(step, schedule)` is the operand that takes the place of a step's weights."""
     problem, tables, (x, *weights, out) = step.problem, Tables(), step.operands
-    choice = propose(missing.halves(problem, _sums(problem, problem.out.shape))[0], available)
+    # Its padding is not zeros, so an algorithm that takes it takes the values too.
+    _, validity = missing.halves(problem, _sums(problem, problem.out.shape))
+    choice = propose(validity, available)
     for proposal in choice.proposals:
         proposal.compile()
     blocking, dtype = choice.best.blocking, problem.types.precision

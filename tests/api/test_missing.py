@@ -151,3 +151,10 @@ def test_the_fft_takes_every_window(each_algorithm, rng, shape, options):
     )
     for other in results.values():
         assert_same(other, y)
+
+
+def test_zero_padding_is_valid_under_a_kernel_that_overhangs_its_map(rng):
+    x, weight = holed(rng, (64, 5, 5)), rng.random((64, 1, 21, 21))
+    options = {"padding": "same", "groups": 64, "layout": "NCHW", **OMIT}
+    expected = fe.reference.conv2d(x, weight, **options)
+    np.testing.assert_allclose(fe.conv2d(x, weight, **options), expected, 0, 1e-5)
