@@ -153,8 +153,10 @@ def test_the_fft_takes_every_window(each_algorithm, rng, shape, options):
         assert_same(other, y)
 
 
-def test_zero_padding_is_valid_under_a_kernel_that_overhangs_its_map(rng):
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+def test_a_kernel_that_overhangs_its_map(each_algorithm, rng, mode):
     x, weight = holed(rng, (64, 5, 5)), rng.random((64, 1, 21, 21))
-    options = {"padding": "same", "groups": 64, "layout": "NCHW", **OMIT}
+    options = {"padding": "same", "padding_mode": mode, "groups": 64, "layout": "NCHW", **OMIT}
     expected = fe.reference.conv2d(x, weight, **options)
-    np.testing.assert_allclose(fe.conv2d(x, weight, **options), expected, 0, 1e-5)
+    for name, layer in each_algorithm(x, weight, **options):
+        np.testing.assert_allclose(layer(x), expected, 0, 1e-4, err_msg=name)

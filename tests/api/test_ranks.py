@@ -44,6 +44,12 @@ def test_chunks_give_the_same_bits(call, data):
         (3, (1, 6, 9, 12, 20), (24, 10, 2, 3, 1), {"groups": 2, "layout": "NDHWC", "stride": 2}),
         (3, (2, 37, 5, 6, 7), (37, 1, 7, 5, 5), {"groups": 37, "padding_mode": "zeros", "fill": 0}),
         (3, (1, 4, 9, 30, 3), (3, 3, 3), {"layout": "NDHWC", "stride": 2}),
+        (
+            3,
+            (19, 3, 5, 6),
+            (19, 1, 1, 19, 21),
+            {"groups": 19, "padding_mode": "wrap", "fill": 0, "stride": 2},
+        ),
         (3, (7, 40, 50), (3, 19, 21), {}),
         (3, (7, 40, 50), (1, 5, 5), {"padding": 2}),
     ],

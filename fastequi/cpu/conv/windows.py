@@ -34,8 +34,8 @@ class ClippedWindows(Planner):
             raise Declined("the partial sums are not the kernel's columns")
         if rows.fill or columns.fill:
             raise Declined("the fill is not zero")
-        if problem.inputs > 1:
-            raise Declined("a group has several input channels")
+        if problem.x.is_virtual:
+            raise Declined("x must be staged")
         self.direct = DepthwiseVectors(problem, available)
         super().__init__(problem, available, problem.sum_type.itemsize)
         common = math.gcd(columns.stride, columns.dilation)
