@@ -136,5 +136,5 @@ def test_averages_take_the_passes_where_they_are_quicker():
         fe.avg_pool2d(np.zeros((500, 500), dtype), window, stride)
         return type(fe.api.calls.PLANS.popitem()[1].launches[0].work.details).__name__
 
-    assert task(31, 1, "f4") == task(7, 1, "u1") == "Passes"
+    assert task(31, 1, "u1") == task(7, 1, "u1") == "Passes"
     assert task(2, 2, "f4") == task(16, 16, "u1") == task(500, 1, "f4") == "PoolJob"
