@@ -71,6 +71,9 @@ def _filter(dtype: DType) -> None:
     for (x, layout), kernel in itertools.product(_inputs(dtype, _CHANNELS), kernels):
         for result, stride in itertools.product((None, dtype), (1, 2)):
             fe.conv2d(x, kernel, stride=stride, layout=layout, dtype=result)
+        for activation, dilation in itertools.product((None, *ACTIVATIONS), (1, 2)):
+            if dtype.kind != "c" or activation is None:
+                fe.conv2d(x, kernel, dilation=dilation, layout=layout, activation=activation)
 
 
 def _differentiate(kind: str, dtype: DType) -> None:

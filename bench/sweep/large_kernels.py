@@ -1,4 +1,4 @@
-"""`python -m bench.large_kernels`: measure and rewrite the figures of docs/large-kernels.md."""
+"""`python -m bench.sweep.large_kernels`: rewrite the figures of docs/large-kernels.md."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,8 +9,8 @@ import numpy as np
 import fastequi
 from fastequi.problem.arrays import Array
 
-from .harness import figures, timing
-from .harness.measure import seconds
+from ..harness import figures, timing
+from ..harness.measure import seconds
 
 _SIZE, _SIDE = (1024, 1024), 63
 _DTYPES = "float32", "float64"
