@@ -16,6 +16,16 @@ TESTS = Path(__file__).parent
 INDEX_MODES = ("circular", "reflect", "symmetric", "replicate")
 MODES = ("zeros", "constant", *INDEX_MODES)
 ACTIVATIONS = ("relu", "leaky_relu", "sigmoid", "tanh", "silu", "gelu")
+TOOLKIT_CALLS = {
+    "translate": lambda x: fastequi.translate(x, 1),
+    "max_pool2d": lambda x: fastequi.max_pool2d(x, 2),
+    "avg_pool2d": lambda x: fastequi.avg_pool2d(x, 2),
+    "blur_pool2d": fastequi.blur_pool2d,
+    "global_avg_pool2d": fastequi.global_avg_pool2d,
+    "global_max_pool2d": fastequi.global_max_pool2d,
+    "downsample": lambda x: fastequi.polyphase_downsample2d(x)[0],
+    "upsample": lambda x: fastequi.polyphase_upsample2d(x, (0, 0)),
+}
 
 
 def assert_same(actual, expected):

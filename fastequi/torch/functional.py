@@ -72,7 +72,7 @@ def _apply(
         geometry.image_axes(tuple(sizes(x))[-rank - 2 :], layout, None, name, rank)
 
     x, weight, bias = promoted(x, weight, bias, window.fill, dtype)
-    is_last, leading = layout is not None and layout.endswith("C"), None
+    is_last, leading = geometry.has_channels_last(layout), None
     if is_last and ndim > rank:
         x = x.movedim(-1, -rank - 1)
     if ndim < rank + 2:
@@ -157,7 +157,7 @@ def _transposition(rank: int) -> Callable[..., Tensor]:
         exact: bool = True,
     ) -> Tensor:
         if isinstance(output_size, tuple | list) and len(output_size) > rank:  # a whole shape
-            is_last = isinstance(layout, str) and layout.endswith("C")
+            is_last = isinstance(layout, str) and geometry.has_channels_last(layout)
             output_size = output_size[-rank - 1 : -1] if is_last else output_size[-rank:]
         return _apply(
             "y", y, weight, bias, stride, padding, dilation, groups, padding_mode, 0, None, layout,

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import TESTS, assert_same, noise, run_python
+from support import TESTS, TOOLKIT_CALLS, assert_same, noise, run_python
 
 import fastequi as fe
 
@@ -26,14 +26,7 @@ CALLS = {
     "layer": fe.Conv2d(KERNEL, padding="full"),
     "adjoint": fe.Conv2d(KERNEL, stride=2).adjoint,
     "conv_transpose2d": lambda x: fe.conv_transpose2d(x, KERNEL),
-    "translate": lambda x: fe.translate(x, 1),
-    "max_pool2d": lambda x: fe.max_pool2d(x, 2),
-    "avg_pool2d": lambda x: fe.avg_pool2d(x, 2),
-    "blur_pool2d": fe.blur_pool2d,
-    "global_avg_pool2d": fe.global_avg_pool2d,
-    "global_max_pool2d": fe.global_max_pool2d,
-    "downsample": lambda x: fe.polyphase_downsample2d(x)[0],
-    "upsample": lambda x: fe.polyphase_upsample2d(x, (0, 0)),
+    **TOOLKIT_CALLS,
     "locally_connected2d": lambda x: fe.locally_connected2d(x, np.ones((8, 10, 1, 1, 1, 1))),
 }
 

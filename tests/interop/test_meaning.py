@@ -7,7 +7,7 @@ from collections import deque
 
 import numpy as np
 import pytest
-from support import assert_same, noise
+from support import TOOLKIT_CALLS, assert_same, noise
 
 import fastequi as fe
 
@@ -86,14 +86,7 @@ IN_CHUNKS = {
 LAZY_CALLS = {
     "conv2d": lambda x: fe.conv2d(x, KERNEL),
     "layer": LAYER,
-    "translate": lambda x: fe.translate(x, 1),
-    "max_pool2d": lambda x: fe.max_pool2d(x, 2),
-    "avg_pool2d": lambda x: fe.avg_pool2d(x, 2),
-    "blur_pool2d": fe.blur_pool2d,
-    "global_avg_pool2d": fe.global_avg_pool2d,
-    "global_max_pool2d": fe.global_max_pool2d,
-    "downsample": lambda x: fe.polyphase_downsample2d(x)[0],
-    "upsample": lambda x: fe.polyphase_upsample2d(x, (0, 0)),
+    **TOOLKIT_CALLS,
     "locally_connected2d": lambda x: fe.locally_connected2d(x, np.ones((8, 8, 1, 1, 1, 1))),
 }
 TRANSPOSES = {
